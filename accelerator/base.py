@@ -1,0 +1,184 @@
+"""What shared code may ask of a backend. The defaults suit a GPU whose compiler takes gcc's flags."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+from op_builder.accelerator import host
+from op_builder.accelerator.host import Compiler, Located
+from op_builder.errors import Unavailable
+
+Targets = tuple[str, ...]
+
+
+class Toolchain(NamedTuple):
+    """The compilers that build an op. `device` and `root` are None for the CPU."""
+
+    host: Compiler
+    device: Compiler | None = None
+    root: str | None = None
+    include_dirs: tuple[str, ...] = ()
+    library_dirs: tuple[str, ...] = ()
+
+
+class Accelerator:
+    """A backend. Only `name` is public."""
+
+    name: str
+    # Torch's device types that its kernels take. The first is its own; it serves the others if no one else does.
+    device_types: tuple[str, ...]
+    device_suffixes: tuple[str, ...] = ()
+    # Sources with these endings are CUDA that must be translated first.
+    hipified_suffixes: tuple[str, ...] = ()
+    target_variable: str | None = None
+    target_examples: str
+    shipping_targets: Targets
+    # The class of `torch.utils.cpp_extension` that knows this backend's ATen flags.
+    torch_extension: str
+    # Whether ATen ops need a torch that was built for this backend.
+    aten_needs_own_torch = True
+    toolkit_advice: str
+    response_file_flag = "@"
+    # What `dlink_args()` needs each device source to be compiled with.
+    relocatable_flags: tuple[str, ...] = ()
+
+    def __repr__(self) -> str:
+        return f"<accelerator {self.name}>"
+
+    # Devices
+
+    def torch_runtime(self) -> str | None:
+        """The version of this backend that torch was built with, if any."""
+        raise NotImplementedError
+
+    def devices(self) -> Targets:
+        """The targets of the visible devices."""
+        raise NotImplementedError
+
+    def is_available(self) -> bool:
+        return bool(self.torch_runtime() and self.devices())
+
+    def runtime_refusal(self, built_with: str) -> str | None:
+        """Why a binary from this toolkit version cannot run here."""
+        return None
+
+    # Targets
+
+    def parse_target(self, word: str) -> Targets:
+        """What a lower-case word stands for; nothing if it is not a target of this backend."""
+        raise NotImplementedError
+
+    def sort_key(self, target: str) -> Any:
+        return target
+
+    def sorted(self, targets: Iterable[str]) -> Targets:
+        return tuple(sorted(set(targets), key=self.sort_key))
+
+    def runs_on(self, target: str, device: str) -> int:
+        """0 if code for `target` cannot run on `device`; otherwise higher is better."""
+        raise NotImplementedError
+
+    def fit(self, built: Targets, device: str) -> int:
+        return max((self.runs_on(target, device) for target in built), default=0)
+
+    def includes(self, built: Targets, wanted: Targets) -> bool:
+        return set(wanted) <= set(built)
+
+    def is_good_enough(self, built: Targets, wanted: Targets) -> bool:
+        """Whether a binary that runs here spares the build for this machine's own targets."""
+        return True
+
+    def targets_here(self, authors: Targets) -> Targets:
+        """What a build for this machine's own devices should hold, given the author's `default_targets()`."""
+        return self.devices()
+
+    def binaries(self, targets: Targets) -> list[Targets]:
+        """The target list of each binary that it takes to serve `targets`."""
+        return [targets]
+
+    def split_targets(self, flags: Sequence[str]) -> tuple[list[str], list[str]]:
+        """The author's device flags without those that name targets, and the targets that they name."""
+        return list(flags), []
+
+    def unsupported(self, toolchain: Toolchain, targets: Targets) -> Targets:
+        return ()
+
+    def stand_in(self, toolchain: Toolchain, device: str) -> str | None:
+        """A target that the compiler knows, for a device that it does not."""
+        return None
+
+    # Toolchain
+
+    def candidates(self) -> Iterator[Located]:
+        """Where the device compiler may be, best first. Starts no process."""
+        return iter(())
+
+    def locate(self) -> Located | None:
+        return next((found for found in self.candidates() if host.is_program(found.command[0])), None)
+
+    def toolchain(self) -> Toolchain:
+        found = self.locate()
+        if found is None:
+            tried = "".join(f"\n  {place.reason}: no {place.command[0]}" for place in self.candidates())
+            raise Unavailable(f"no {self.name} compiler was found.{tried}\n{self.toolkit_advice}")
+        return self.probe(found, host.cxx())
+
+    def probe(self, found: Located, cxx: Compiler) -> Toolchain:
+        raise NotImplementedError
+
+    # Flags
+
+    def host_flags(self, toolchain: Toolchain, targets: Targets) -> list[str]:
+        """For C and C++ sources."""
+        return [flag for folder in toolchain.include_dirs for flag in ("-isystem", folder)]
+
+    def device_flags(self, toolchain: Toolchain, targets: Targets, own: Sequence[str]) -> list[str]:
+        """For device sources. `own` holds the author's flags, which come after these."""
+        raise NotImplementedError
+
+    def through(self, flags: Iterable[str]) -> list[str]:
+        """Host flags, as the device compiler takes them."""
+        return list(flags)
+
+    def mode_flags(self, mode: str, scratch: str) -> list[str]:
+        """What a build mode adds for device sources."""
+        return host.MODE_FLAGS.get(mode, [])
+
+    def is_ahead_of_time(self, targets: Targets) -> bool:
+        """Whether `fixed_aotflags()` applies."""
+        return False
+
+    def device_link(self, toolchain: Toolchain, targets: Targets, flags: Sequence[str]) -> list[str] | None:
+        """The command of a separate device link, if `flags` (the author's `dlink_args()`) call for one."""
+        return None
+
+    def linker(self, toolchain: Toolchain, targets: Targets, dlink_flags: Sequence[str]) -> list[str]:
+        return list(toolchain.host.command)
+
+    def runtime_libraries(self, toolchain: Toolchain, aten: bool, dlink: bool) -> list[str]:
+        return []
+
+
+def homes(*variables: str) -> Iterator[tuple[str, str]]:
+    """(folder, reason) for each folder in these variables, which people also fill with `:` lists."""
+    for variable in variables:
+        for folder in os.environ.get(variable, "").split(os.pathsep):
+            if folder.strip():
+                yield os.path.abspath(os.path.expanduser(folder.strip())), variable
+
+
+def visible(devices: Sequence[tuple[str, str]], variable: str) -> list[tuple[str, str]]:
+    """The (id, target) pairs that a `*_VISIBLE_DEVICES` variable leaves. Its list ends at the first bad entry."""
+    if variable not in os.environ:
+        return list(devices)
+    chosen: list[tuple[str, str]] = []
+    for word in (word.strip() for word in os.environ[variable].split(",")):
+        if word.startswith("MIG-"):
+            return list(devices)
+        found = [d for i, d in enumerate(devices) if word == str(i) or (word[:4] == "GPU-" and d[0].startswith(word))]
+        if not found:
+            break
+        chosen += found
+    return chosen

@@ -1,0 +1,207 @@
+"""`OpBuilder`: the hooks with which an author describes an op, and the verbs that act on the description."""
+
+from __future__ import annotations
+
+import os
+import shutil
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from op_builder import options
+from op_builder.accelerator import backend
+from op_builder.accelerator.base import Accelerator, Toolchain
+from op_builder.builders import describe
+from op_builder.loader import resolve
+
+if TYPE_CHECKING:
+    import setuptools
+
+    from op_builder.builders.serving import Tuner
+
+StrPath = str | os.PathLike[str]
+
+
+class OpBuilder:
+    """Describes an op. Subclass it, or one of its backends' classes; by itself it builds for the CPU.
+
+    >>> class Axpy(op_builder.CPUOpBuilder):
+    ...     NAME = "axpy"
+    ...     def sources(self):
+    ...         return ["axpy.cpp"]
+    ...     def schemas(self):
+    ...         return ["axpy(Tensor(a!) y, Tensor x, float a) -> ()"]
+    >>> Axpy().load().axpy(y, x, 2.0)
+    """
+
+    NAME: str | None = None
+    #: Its namespace in `torch.ops`. By default, `NAME`.
+    NAMESPACE: str | None = None
+    #: The folder that relative paths start from. By default, that of the file that defines `sources()`.
+    ROOT: StrPath | None = None
+    #: The variable that says whether a wheel prebuilds this op.
+    BUILD_VAR: str | None = None
+    #: The sources use only `torch/csrc/stable`, so that one binary serves each torch from 2.10.
+    STABLE_ABI = False
+    #: The sources use only Python's limited API, so that one binary serves each Python.
+    PY_LIMITED_API = False
+
+    name: str | None = None
+    #: Why `is_compatible()` said no.
+    error_log: str | None = None
+
+    _BACKEND = "cpu"
+    _tuner: Tuner | None = None
+
+    def __init__(self, name: str | None = None) -> None:
+        self.name = name or self.NAME
+
+    # Hooks
+
+    def sources(self) -> Iterable[StrPath]:
+        """The files to compile. Headers are found by themselves."""
+        return []
+
+    def generated_sources(self) -> Mapping[str, str]:
+        """File name to text. Sources among them are compiled, and all of them can be included."""
+        return {}
+
+    def schemas(self) -> Iterable[str]:
+        """One schema for each C++ function over `TensorView`. Having any makes this a kernel op."""
+        return []
+
+    def outputs(self, op: str, *args: Any) -> Any:
+        """Allocate the results of the kernel op `op`, given its arguments. It also runs on fake tensors."""
+        return None
+
+    def include_paths(self) -> Iterable[StrPath]:
+        return []
+
+    def defines(self) -> Mapping[str, object] | Iterable[str]:
+        """Macros for every compiler: `{"HEAD": 64, "FAST": None}` or `["HEAD=64", "FAST"]`."""
+        return {}
+
+    def cxx_args(self) -> Iterable[str]:
+        return []
+
+    def nvcc_args(self) -> Iterable[str]:
+        return []
+
+    def hipcc_args(self) -> Iterable[str]:
+        return []
+
+    def sycl_args(self) -> Iterable[str]:
+        return []
+
+    def dlink_args(self) -> Iterable[str]:
+        """Flags of the device link. Any at all, such as `["-dlink"]`, makes device code relocatable."""
+        return []
+
+    def extra_ldflags(self) -> Iterable[str]:
+        return []
+
+    def libraries_args(self) -> Iterable[str]:
+        """Libraries to link, without `-l`."""
+        return []
+
+    def default_targets(self) -> str | Iterable[str]:
+        """What a wheel holds, and what is built when no device is visible. For the CPU, the levels worth having."""
+        return []
+
+    def depends(self) -> Iterable[OpBuilder]:
+        """Ops to load first, whose exported symbols this one uses."""
+        return []
+
+    def absolute_name(self) -> str | None:
+        """The dotted name under which a wheel makes the op importable."""
+        return None
+
+    def is_compatible(self, verbose: bool = False) -> bool:
+        """Asked only before a compile. Set `error_log` and return False to refuse."""
+        return True
+
+    # For use in hooks
+
+    @property
+    def toolchain(self) -> Toolchain:
+        """The compilers: `.host` and `.device`, each with `.command`, `.family` and `.version`, and `.root`.
+
+        Raises `Unavailable` without them, so use it in `is_compatible()` and in no hook that a hit runs.
+        """
+        return self._accelerator().toolchain()
+
+    @property
+    def targets(self) -> tuple[str, ...]:
+        """What the op is being built for, such as `("8.0", "9.0+PTX")` or `("avx2",)`."""
+        return describe.targets_of(self)
+
+    def has_function(
+        self, funcname: str, libraries: Iterable[str], library_dirs: Iterable[StrPath] | None = None, verbose: bool = False
+    ) -> bool:
+        """Whether a program that calls the C function links against these libraries."""
+        from op_builder.engines import probes
+
+        return probes.links(funcname, libraries, library_dirs or (), verbose)
+
+    def command_exists(self, cmd: str) -> bool:
+        """Whether a program, or any of several joined by `|`, is on PATH."""
+        return any(shutil.which(name.strip()) for name in cmd.split("|"))
+
+    # Verbs
+
+    def load(self, verbose: bool = False) -> Any:
+        """The op's Python module, or else its `torch.ops` namespace: prebuilt, cached, or compiled now."""
+        from op_builder.builders import serving
+
+        with options.override(verbose=verbose or options.verbose):
+            return serving.load(self, takes_shipped=True)
+
+    def jit_load(self, verbose: bool = False) -> Any:
+        """`load()`, passing over wheels and bundles."""
+        from op_builder.builders import serving
+
+        with options.override(verbose=verbose or options.verbose):
+            return serving.load(self, takes_shipped=False)
+
+    def build(self) -> Path:
+        """Compile if need be, without loading. Returns the library's path."""
+        return Path(resolve.entry(describe.order(self)._replace(to_run=False)).library)
+
+    def explain(self) -> str:
+        """Where `load()` would get the op, why other binaries are refused, and where the last build's time went."""
+        from op_builder.loader import explain
+
+        return explain.text(self._facts())
+
+    def builder(self) -> setuptools.Extension:
+        """The op as an item of `ext_modules`, for `op_builder.BuildExtension`."""
+        from op_builder.builders.extension import OpExtension
+
+        return OpExtension(self)
+
+    # What backends and wrappers adjust
+
+    def _accelerator(self) -> Accelerator:
+        return backend(self._BACKEND)
+
+    def _device_args(self) -> Iterable[str]:
+        return []
+
+    def _backend_args(self) -> Mapping[str, Sequence[str]]:
+        """Further `defines`, `link_flags` or `aot_flags`."""
+        return {}
+
+    def _arguments(self, flags: Sequence[str]) -> list[str]:
+        return describe.arguments(flags)
+
+    def _modes(self) -> list[str]:
+        return ["limited_api"] * bool(self.PY_LIMITED_API) + ["has_depends"] * bool(list(self.depends()))
+
+    def _parameters(self) -> Mapping[str, object]:
+        """What tells this instance from other variants of its class."""
+        return {name: value for name, value in vars(self).items() if name not in ("name", "error_log")}
+
+    def _facts(self) -> dict[str, Any]:
+        from op_builder.loader import explain
+
+        return {**explain.facts(describe.order(self)), "tuning": self._tuner.explain(self) if self._tuner else []}

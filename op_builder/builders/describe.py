@@ -1,0 +1,251 @@
+"""From a builder's hooks to a plan. What an author can get wrong is refused here, by name."""
+
+from __future__ import annotations
+
+import os
+import re
+import shlex
+import sys
+from collections.abc import Iterable, Mapping, Sequence
+from contextvars import ContextVar
+from typing import TYPE_CHECKING, Any
+
+from op_builder import options
+from op_builder.accelerator import host, targets
+from op_builder.accelerator.base import Accelerator, Targets
+from op_builder.accelerator.targets import Origin
+from op_builder.errors import OpBuilderError, Unavailable
+from op_builder.loader.search import Order
+from op_builder.plan import FILE_FLAGS, FOLDER_FLAGS, GENERATED, HEADERS, LINK_INPUTS, OURS, Kind, Plan
+from op_builder.store import cache
+
+if TYPE_CHECKING:
+    from op_builder.builders.base import OpBuilder
+
+_HOST_SUFFIXES = (".cpp", ".cc", ".cxx", ".c++", ".C", ".c")
+_HEADER_SUFFIXES = (".h", ".hh", ".hpp", ".hxx", ".cuh", ".inc", ".inl")
+_VARIABLES = ("CFLAGS", "CXXFLAGS", "LDFLAGS", "NVCC_APPEND_FLAGS", "NVCC_PREPEND_FLAGS")
+# (builder, targets) while a builder's hooks run.
+_describing: ContextVar[tuple[OpBuilder | None, Targets]] = ContextVar("op_builder.describing", default=(None, ()))
+
+
+def title(builder: OpBuilder) -> str:
+    return f"{type(builder).__module__}:{type(builder).__qualname__}"
+
+
+def _identifier(builder: OpBuilder, what: str, value: object) -> str:
+    if not (isinstance(value, str) and value.isidentifier() and value.isascii() and len(value) <= 128):
+        raise OpBuilderError(
+            f"{what} of {title(builder)} is {value!r}; expected up to 128 letters, digits and underscores, not "
+            "starting with a digit."
+        )
+    return value
+
+
+def name_of(builder: OpBuilder) -> str:
+    return _identifier(builder, "the NAME", builder.name or builder.NAME)
+
+
+def namespace_of(builder: OpBuilder) -> str:
+    return _identifier(builder, "the NAMESPACE", builder.NAMESPACE or name_of(builder)) + options.name_suffix
+
+
+def texts(builder: OpBuilder, hook: str, value: Any) -> list[str]:
+    """A hook's result as a list without blanks. One item may stand for a list of it."""
+    items = [value] if isinstance(value, (str, os.PathLike)) else [] if value is None else value
+    try:
+        found = [os.fsdecode(item) for item in items if item is not None]
+    except TypeError:
+        raise OpBuilderError(f"{hook}() of {title(builder)} returned {value!r}; expected a list of strings.") from None
+    return [item for item in found if item.strip()]
+
+
+def _single_lines(builder: OpBuilder, words: Iterable[str]) -> None:
+    if broken := [word for word in words if "\n" in word or "\r" in word or "\0" in word]:
+        raise OpBuilderError(f"{broken[0]!r} in {title(builder)} holds a line break or NUL, which no command can.")
+
+
+def split_as_shell(text: str) -> list[str]:
+    try:
+        return shlex.split(text)
+    except ValueError as error:
+        raise OpBuilderError(f"the flags {text!r} cannot be split as a shell would: {error}.") from None
+
+
+def arguments(flags: Sequence[str]) -> list[str]:
+    """Each item is one argument, unless it is plainly several, as `-Xptxas -O3` and `-isystem /opt/include` are."""
+    words = []
+    for flag in map(str.strip, flags):
+        is_several = " " in flag and re.match(r"-(?![DIL]\S)[\w-]+ |-[^'\"]* --?[a-zA-Z]", flag)
+        words += split_as_shell(flag) if is_several else [flag]
+    return words
+
+
+def root_of(builder: OpBuilder) -> str:
+    """A class from a notebook has no file, and starts from the working folder."""
+    owners = [each for each in type(builder).__mro__ if not each.__module__.startswith(f"{__package__}.")]
+    hooks = (vars(each)[hook] for hook in ("sources", "generated_sources") for each in owners if hook in vars(each))
+    file = getattr(next(hooks, None), "__globals__", {}).get("__file__") or ""
+    return os.path.abspath(os.path.join(os.path.dirname(file), os.path.expanduser(builder.ROOT or "")))
+
+
+def home_of(builder: OpBuilder) -> str | None:
+    """The folder of the package that ships the op: that of `absolute_name()`, or else of the builder's class."""
+    top, *inner = (builder.absolute_name() or "").split(".")
+    if inner:
+        import importlib.util
+
+        spec = getattr(sys.modules.get(top), "__spec__", None) or importlib.util.find_spec(top)
+        if spec and spec.submodule_search_locations:
+            return os.path.join(next(iter(spec.submodule_search_locations)), *inner[:-1])
+    file = getattr(sys.modules.get(type(builder).__module__), "__file__", None)
+    return os.path.dirname(os.path.abspath(file)) if file else None
+
+
+class _Folders:
+    """Gives each folder that a plan reads from a label, in the order that they come up."""
+
+    def __init__(self, root: str) -> None:
+        self.root, self.labels = root, {HEADERS: OURS}
+
+    def folder(self, path: str, role: str) -> str:
+        absolute = os.path.abspath(os.path.join(self.root, path))
+        self.labels.setdefault(absolute, f"{role}{len(self.labels) - 1}")
+        return absolute
+
+    def file(self, path: str, role: str) -> tuple[str, str]:
+        """(absolute path, ref)"""
+        folder, name = os.path.split(path)
+        folder = self.folder(folder, role)
+        return os.path.join(folder, name), f"{self.labels[folder]}/{name}"
+
+    def flags(self, words: Sequence[str]) -> tuple[str, ...]:
+        """With each path that the compiler reads made absolute, and an item of its own."""
+        result = [""]
+        for word in words:
+            if result[-1] in FOLDER_FLAGS:
+                result.append(self.folder(word, "include"))
+            elif result[-1] in FILE_FLAGS or (word.endswith(LINK_INPUTS) and not word.startswith("-")):
+                is_here = word.startswith("/") or os.path.exists(os.path.join(self.root, word))
+                result.append(self.file(word, "include")[0] if is_here else word)
+            elif flag := next((flag for flag in FOLDER_FLAGS if word.startswith(flag) and word != flag), None):
+                result += [flag, self.folder(word[len(flag) :].removeprefix("="), "include")]
+            else:
+                result.append(word)
+        return tuple(result[1:])
+
+
+def _defines(builder: OpBuilder, more: Sequence[str]) -> tuple[str, ...]:
+    given = builder.defines()
+    chosen = builder._tuner.defines(builder) if builder._tuner else {}
+    pairs = {**given, **chosen} if isinstance(given, Mapping) else chosen
+    items = [] if isinstance(given, Mapping) else texts(builder, "defines", given)
+    items += [k if v is None else f"{k}={int(v) if isinstance(v, bool) else v}" for k, v in pairs.items()]
+    for item in items:
+        _identifier(builder, "a name in defines()", str(item).partition("=")[0])
+    return (*items, *more)
+
+
+def _generated(builder: OpBuilder) -> dict[str, str]:
+    generated = dict(builder.generated_sources() or {})
+    for name, text in generated.items():
+        if not re.fullmatch(r"(\w[\w.+-]*/)*\w[\w.+-]*", str(name), re.ASCII) or not isinstance(text, str):
+            raise OpBuilderError(
+                f"generated_sources() of {title(builder)} has {name!r}; expected a plain relative name, and text."
+            )
+    return generated
+
+
+def _sources(builder: OpBuilder, accelerator: Accelerator, refs: Iterable[str]) -> tuple[str, ...]:
+    suffixes = (*_HOST_SUFFIXES, *accelerator.device_suffixes)
+    sources = tuple(dict.fromkeys(ref for ref in refs if not ref.endswith(_HEADER_SUFFIXES)))
+    if stray := [ref for ref in sources if not ref.endswith(suffixes)]:
+        raise OpBuilderError(
+            f"{title(builder)} builds for {accelerator.name}, and cannot compile {stray[0].partition('/')[2]}. It takes "
+            f"{', '.join(suffixes)}; GPU sources need CUDAOpBuilder, ROCmOpBuilder or SYCLOpBuilder."
+        )
+    if not sources:
+        raise OpBuilderError(f"{title(builder)} has no sources. Define sources() or generated_sources().")
+    return sources
+
+
+def authors_targets(builder: OpBuilder) -> Targets:
+    return targets.parse(builder._accelerator(), builder.default_targets() or "", f"default_targets() of {title(builder)}")
+
+
+def targets_of(builder: OpBuilder) -> Targets:
+    current, chosen = _describing.get()
+    return chosen if current is builder else targets.for_this_machine(builder._accelerator(), authors_targets(builder))[0]
+
+
+def kind_of(builder: OpBuilder) -> Kind:
+    return "kernel" if texts(builder, "schemas", builder.schemas()) else "stable" if builder.STABLE_ABI else "aten"
+
+
+def _plan(builder: OpBuilder, wanted: Targets, origin: Origin) -> Plan:
+    accelerator, folders, more = builder._accelerator(), _Folders(root_of(builder)), builder._backend_args()
+
+    def flags(hook: str, value: Any) -> tuple[str, ...]:
+        return folders.flags(builder._arguments(texts(builder, hook, value)))
+
+    refs = [folders.file(path, "source")[1] for path in texts(builder, "sources", builder.sources())]
+    generated = _generated(builder)
+    suffixes = (*_HOST_SUFFIXES, ".cu", ".hip", ".sycl")
+    refs += [f"{GENERATED}/{name}" for name in generated if name.endswith(suffixes)]
+    include_dirs = [folders.folder(path, "include") for path in texts(builder, "include_paths", builder.include_paths())]
+    device_flags, named = accelerator.split_targets(flags("device flags", builder._device_args()))
+    if named:
+        wanted, origin = targets.parse(accelerator, named, f"the flags of {title(builder)}"), "stated"
+    libraries = [f"-l{name.strip().removeprefix('-l')}" for name in texts(builder, "libraries_args", builder.libraries_args())]
+    modes = ["debug", "asan", "dump_ir"] + ["disable_ptxas_opt", "host_only"] * bool(accelerator.device_suffixes)
+    environment = {name: tuple(host.split_variable(name)) for name in _VARIABLES if os.environ.get(name)}
+    environment |= {name: (os.environ[name],) for name in host.SEARCH_VARIABLES if os.environ.get(name)}
+    plan = Plan(
+        name=name_of(builder),
+        module=name_of(builder) + options.name_suffix,
+        namespace=namespace_of(builder),
+        kind=kind_of(builder),
+        backend=accelerator.name,
+        sources=_sources(builder, accelerator, refs),
+        generated=generated,
+        include_dirs=tuple(dict.fromkeys(include_dirs)),
+        defines=_defines(builder, more.get("defines", ())),
+        cxx_flags=flags("cxx_args", builder.cxx_args()),
+        device_flags=tuple(device_flags),
+        link_flags=(*flags("extra_ldflags", builder.extra_ldflags()), *libraries, *more.get("link_flags", ())),
+        dlink_flags=flags("dlink_args", builder.dlink_args()) if accelerator.device_suffixes else (),
+        aot_flags=flags("fixed_aotflags", more.get("aot_flags")),
+        schemas=tuple(texts(builder, "schemas", builder.schemas())),
+        modes=(*(mode for mode in modes if getattr(options, mode)), *builder._modes()),
+        environment=environment,
+        targets=wanted,
+        target_origin=origin,
+        folders={label: folder for folder, label in folders.labels.items()},
+    )
+    all_flags = (*plan.cxx_flags, *plan.device_flags, *plan.link_flags, *plan.dlink_flags, *plan.aot_flags)
+    _single_lines(builder, [*plan.sources, *plan.folders.values(), *plan.defines, *all_flags])
+    return plan
+
+
+def order(builder: OpBuilder, fixed: tuple[Targets, Origin] | None = None) -> Order:
+    """For `fixed` targets, or else for this machine."""
+
+    def describe(instead: Targets | None) -> Plan:
+        wanted, origin = fixed or targets.for_this_machine(builder._accelerator(), authors_targets(builder))
+        token = _describing.set((builder, instead or wanted))
+        try:
+            return _plan(builder, instead or wanted, origin)
+        finally:
+            _describing.reset(token)
+
+    def vet() -> None:
+        from op_builder.binding import schema
+
+        if (kind := kind_of(builder)) != "aten":
+            schema.require_stable_abi(name_of(builder), kind)
+        if not builder.is_compatible():
+            why = builder.error_log or "its is_compatible() gave no reason in error_log"
+            raise Unavailable(f"{name_of(builder)!r} cannot be built on this machine: {why}")
+
+    home = home_of(builder)
+    return Order(describe, vet, os.path.join(home, cache.SHELF) if home else None)

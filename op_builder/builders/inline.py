@@ -1,0 +1,245 @@
+"""`load` and `load_inline`, which take the arguments and give the results of their namesakes in torch."""
+
+from __future__ import annotations
+
+import json
+import os
+import sys
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+from op_builder import files, options
+from op_builder.accelerator.base import Accelerator
+from op_builder.builders import describe, serving
+from op_builder.builders.backends import CUDAOpBuilder, SYCLOpBuilder
+from op_builder.builders.base import OpBuilder, StrPath
+from op_builder.errors import OpBuilderError
+from op_builder.loader import resolve
+
+Flags = Sequence[str] | None
+Sources = str | Sequence[str] | None
+Outputs = Callable[..., Any] | None
+
+
+@dataclass(eq=False)
+class _Call(OpBuilder):
+    """One call's arguments, as a builder. Calls with one name are edits of one op."""
+
+    name: str | None
+    ROOT: StrPath | None
+    paths: Sequence[StrPath]
+    cflags: Flags
+    cuda_cflags: Flags
+    sycl_cflags: Flags
+    ldflags: Flags
+    includes: Sequence[StrPath]
+    kernel_schemas: Flags
+    allocate: Outputs
+    texts: Mapping[str, str] = field(default_factory=dict)
+    is_standalone: bool = False
+
+    def sources(self) -> Iterable[StrPath]:
+        return self.paths
+
+    def generated_sources(self) -> Mapping[str, str]:
+        return self.texts
+
+    def schemas(self) -> Iterable[str]:
+        return self.kernel_schemas or []
+
+    def outputs(self, op: str, *args: Any) -> Any:
+        return self.allocate(op, *args) if self.allocate else None
+
+    def include_paths(self) -> Iterable[StrPath]:
+        return self.includes
+
+    def cxx_args(self) -> Iterable[str]:
+        # torch does not optimise unless it is told to. A later -O wins.
+        return [*["-O0"] * (not self.kernel_schemas), *describe.texts(self, "extra_cflags", self.cflags)]
+
+    def extra_ldflags(self) -> Iterable[str]:
+        return self.ldflags or []
+
+    def _accelerator(self) -> Accelerator:
+        return {"cuda": CUDAOpBuilder, "xpu": SYCLOpBuilder}.get(self._BACKEND, OpBuilder)()._accelerator()
+
+    def _device_args(self) -> Iterable[str]:
+        own = describe.texts(self, "device flags", self.sycl_cflags if self._BACKEND == "xpu" else self.cuda_cflags)
+        # torch gives extra_cflags to hipcc and icpx too, but not to nvcc.
+        shares = self._accelerator().name in ("rocm", "xpu")
+        return [*(describe.texts(self, "extra_cflags", self.cflags) if shares else ()), *own]
+
+    def _arguments(self, flags: Sequence[str]) -> list[str]:
+        """torch joins flags with spaces, and passes them through ninja and a shell."""
+        if dynamic := [flag for flag in flags if "`" in flag or "$(" in flag]:
+            raise OpBuilderError(
+                f"the flag {dynamic[0]!r} asks a shell to run a command, whose output a cache cannot follow. "
+                "Run it in Python, and pass what it prints."
+            )
+        return describe.split_as_shell(" ".join(flags).replace("$$", "$"))
+
+    def _modes(self) -> list[str]:
+        return ["standalone"] * self.is_standalone
+
+    def _parameters(self) -> Mapping[str, object]:
+        return {}
+
+
+def _choose_backend(call: _Call, with_cuda: bool | None, with_sycl: bool | None) -> None:
+    names = [*map(os.fspath, call.paths), *call.texts]
+    cuda = any(name.endswith((".cu", ".cuh", ".hip")) for name in names) if with_cuda is None else with_cuda
+    sycl = any(name.endswith(".sycl") for name in names) if with_sycl is None else with_sycl
+    if cuda and sycl:
+        raise OpBuilderError(f"{call.name!r} has both CUDA and SYCL (with_cuda, with_sycl); an op can have only one.")
+    call._BACKEND = "cuda" if cuda else "xpu" if sycl else "cpu"
+
+
+def _placed(library: str, call: _Call, build_directory: StrPath | None) -> str:
+    """Put the result, and generated sources, where torch would have built them."""
+    if not build_directory:
+        return library
+    from op_builder.store.parts import link_or_copy
+
+    for name, text in call.texts.items():
+        files.write(os.path.join(build_directory, name), text)
+    placed = os.path.join(build_directory, os.path.basename(library))
+    if files.digest(placed) != files.digest(library):
+        os.makedirs(build_directory, exist_ok=True)
+        # A hard link is the same library to dlopen, so loading the returned path registers nothing twice.
+        link_or_copy(library, partial := f"{placed}.{os.getpid()}.partial")
+        os.replace(partial, placed)
+        with suppress(FileNotFoundError):
+            os.unlink(partial)
+    return placed
+
+
+def _run(call: _Call, build_directory: StrPath | None, verbose: bool, is_python_module: bool) -> Any:
+    if is_python_module and call.is_standalone:
+        raise ValueError("`is_python_module` and `is_standalone` are mutually exclusive.")
+    with options.override(verbose=verbose or options.verbose):
+        if call.is_standalone:
+            return _placed(resolve.entry(describe.order(call)).library, call, build_directory)
+        loaded = call.load()
+        if isinstance(loaded, serving.HostOnly):
+            return loaded
+        if build_directory or not is_python_module:
+            path = _placed(resolve.entry(describe.order(call)).library, call, build_directory)
+            if not is_python_module and not call.kernel_schemas:
+                return path
+    if not call.kernel_schemas and type(loaded) is not type(sys):
+        raise ImportError(
+            f"{call.name!r} defines no module export function (PyInit_{call.name}). Give it a PYBIND11_MODULE, or pass "
+            "is_python_module=False."
+        )
+    return loaded
+
+
+def _hand_to_torch(function: str, arguments: dict[str, Any]) -> Any:
+    from torch.utils import cpp_extension
+
+    if arguments.pop("schemas") or arguments.pop("outputs"):
+        raise OpBuilderError("kernel ops (schemas=) need Linux.")
+    return getattr(cpp_extension, function)(**arguments)
+
+
+def load(
+    name: str,
+    sources: StrPath | Sequence[StrPath],
+    extra_cflags: Flags = None,
+    extra_cuda_cflags: Flags = None,
+    extra_sycl_cflags: Flags = None,
+    extra_ldflags: Flags = None,
+    extra_include_paths: Sequence[StrPath] | None = None,
+    build_directory: StrPath | None = None,
+    verbose: bool = False,
+    with_cuda: bool | None = None,
+    with_sycl: bool | None = None,
+    is_python_module: bool = True,
+    is_standalone: bool = False,
+    keep_intermediates: bool = True,
+    *,
+    schemas: Flags = None,
+    outputs: Outputs = None,
+) -> Any:
+    """`torch.utils.cpp_extension.load`, with op-builder's cache. `schemas` and `outputs` make a kernel op.
+
+    >>> lltm = op_builder.load("lltm", ["lltm.cpp"], extra_cflags=["-O2"])
+    """
+    if sys.platform != "linux":
+        return _hand_to_torch("load", dict(locals()))
+    paths = [sources] if isinstance(sources, (str, os.PathLike)) else list(sources)
+    flags = extra_cflags, extra_cuda_cflags, extra_sycl_cflags, extra_ldflags
+    call = _Call(name, os.getcwd(), paths, *flags, extra_include_paths or [], schemas, outputs, {}, is_standalone)
+    _choose_backend(call, with_cuda, with_sycl)
+    return _run(call, build_directory, verbose, is_python_module)
+
+
+def _module_definition(functions: object, with_error_handling: bool) -> list[str]:
+    if isinstance(functions, (str, list, tuple)):
+        functions = {name: name for name in ([functions] if isinstance(functions, str) else functions)}
+    if not isinstance(functions, dict):
+        raise ValueError(f"Expected 'functions' to be a list or dict, but was {type(functions)}")
+    lines = ["PYBIND11_MODULE(TORCH_EXTENSION_NAME, m) {"]
+    for name, doc in functions.items():
+        if not all(part.isidentifier() for part in str(name).split("::")):
+            raise OpBuilderError(f"{name!r} in `functions` is not the name of a C++ function.")
+        target = f"torch::wrap_pybind_function({name})" if with_error_handling else name
+        lines.append(f'm.def("{name}", {target}, {json.dumps(str(doc), ensure_ascii=False)});')
+    return [*lines, "}"]
+
+
+def load_inline(
+    name: str,
+    cpp_sources: Sources,
+    cuda_sources: Sources = None,
+    sycl_sources: Sources = None,
+    functions: str | Sequence[str] | Mapping[str, str] | None = None,
+    extra_cflags: Flags = None,
+    extra_cuda_cflags: Flags = None,
+    extra_sycl_cflags: Flags = None,
+    extra_ldflags: Flags = None,
+    extra_include_paths: Sequence[StrPath] | None = None,
+    build_directory: StrPath | None = None,
+    verbose: bool = False,
+    with_cuda: bool | None = None,
+    with_sycl: bool | None = None,
+    is_python_module: bool = True,
+    with_pytorch_error_handling: bool = True,
+    keep_intermediates: bool = True,
+    use_pch: bool = False,
+    no_implicit_headers: bool = False,
+    *,
+    schemas: Flags = None,
+    outputs: Outputs = None,
+) -> Any:
+    """`torch.utils.cpp_extension.load_inline`, with op-builder's cache. `schemas` and `outputs` make a kernel op.
+
+    >>> ops = op_builder.load_inline(
+    ...     "fill", "void fill(op_builder::TensorView x) { *x.data<float>() = 1; }", schemas=["fill(Tensor(a!) x) -> ()"]
+    ... )
+    """
+    if sys.platform != "linux":
+        return _hand_to_torch("load_inline", dict(locals()))
+    if schemas and functions is not None:
+        raise OpBuilderError("pass `schemas` or `functions`, not both: a kernel op's functions are those of its schemas.")
+    parts = {
+        "main.cpp": (cpp_sources, ["op_builder/tensor.h"] if schemas else ["torch/extension.h"]),
+        "cuda.cu": (cuda_sources, ["op_builder/tensor.h"] if schemas else ["torch/types.h", "cuda.h", "cuda_runtime.h"]),
+        "sycl.sycl": (sycl_sources, ["op_builder/sycl.h"] if schemas else ["torch/types.h", "sycl/sycl.hpp"]),
+    }
+    texts = {}
+    for file, (given, headers) in parts.items():
+        lines = [given] if isinstance(given, str) and given else list(given or [])
+        if file == "main.cpp" and functions is not None:
+            lines += _module_definition(functions, with_pytorch_error_handling)
+        # With nothing of the caller's in it, main.cpp would only cost a minute for its header.
+        if lines:
+            texts[file] = "\n".join([f"#include <{header}>" for header in headers if not no_implicit_headers] + lines)
+    # torch writes the sources into build_directory, where they find the headers that lie there.
+    includes = [*(extra_include_paths or []), *([build_directory] if build_directory else [])]
+    flags = extra_cflags, extra_cuda_cflags, extra_sycl_cflags, extra_ldflags
+    call = _Call(name, os.getcwd(), [], *flags, includes, schemas, outputs, texts or {"main.cpp": ""})
+    _choose_backend(call, with_cuda, with_sycl)
+    return _run(call, build_directory, verbose, is_python_module)

@@ -1,0 +1,1 @@
+"""Turning a plan into a binary. Nothing here is imported on a hit."""

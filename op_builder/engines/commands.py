@@ -1,0 +1,210 @@
+"""The command lines of a plan's compiles and links. Relative paths in them start at the workspace."""
+
+from __future__ import annotations
+
+import glob
+import os
+import re
+import shlex
+import shutil
+from collections.abc import Sequence
+
+from op_builder import files, options
+from op_builder.accelerator import backend, host, runtime
+from op_builder.accelerator.base import Targets, Toolchain
+from op_builder.engines.includes import following
+from op_builder.engines.torch_flags import TorchFlags
+from op_builder.errors import Unavailable
+from op_builder.plan import FILE_FLAGS, GENERATED, HEADERS, INCLUDE_FLAGS, Plan
+
+# Linux takes 128 KiB in one argument, and ninja gives the shell each command as one.
+_LONGEST_COMMAND = 100_000
+# nvcc splits values at commas and hands them to a shell of its own, unescaped.
+_AWKWARD = re.compile(r"""[$"'`\\,;]""")
+# Compile flags that need their counterpart when linking.
+_ALSO_LINKED = ("-fopenmp", "-pthread", "-flto", "--coverage", "-fsanitize=")
+
+
+def launcher() -> list[str]:
+    choice = options.launcher
+    if choice.lower() == "auto":
+        found = host.on_path("ccache", "sccache")
+        return list(found.command) if found else []
+    if choice.lower() in ("none", "off", "0", "false", "no", ""):
+        return []
+    words = [choice] if host.is_program(choice) else shlex.split(choice)
+    if not shutil.which(words[0]):
+        raise Unavailable(f"the launcher {words[0]!r} is not a program. Set OP_BUILDER_LAUNCHER to one, auto or none.")
+    return words
+
+
+def _unless_given(defaults: Sequence[str], own: Sequence[str]) -> list[str]:
+    """nvcc refuses a second -std or -O, so a default gives way to the author's."""
+    given = tuple(prefix for prefix in ("-std", "-O") if any(flag.lstrip("-").startswith(prefix[1:]) for flag in own))
+    return [flag for flag in defaults if not flag.startswith(given)]
+
+
+class Commands:
+    def __init__(self, plan: Plan, toolchain: Toolchain, targets: Targets, torch: TorchFlags, workspace: str) -> None:
+        self.plan, self.toolchain, self.targets, self.torch, self.workspace = plan, toolchain, targets, torch, workspace
+        self.accelerator = backend(plan.backend)
+        self._links: dict[str, str] = {}
+
+    def is_device(self, ref: str) -> bool:
+        return ref.endswith(self.accelerator.device_suffixes)
+
+    def is_c(self, ref: str) -> bool:
+        """torch compiles a .c file as C++, and ATen ops count on that."""
+        return ref.endswith(".c") and self.plan.kind != "aten"
+
+    def name_defines(self) -> list[str]:
+        if self.plan.kind == "kernel" or "standalone" in self.plan.modes:
+            return []
+        return [f"-DTORCH_EXTENSION_NAME={self.plan.module}", f"-DOP_BUILDER_NAMESPACE={self.plan.namespace}"]
+
+    def own_includes(self) -> list[str]:
+        return [word for folder in (*self.plan.include_dirs, GENERATED, HEADERS) for word in ("-I", folder)]
+
+    def _torch_includes(self) -> list[str]:
+        return [word for folder in self.torch.include_dirs for word in ("-isystem", folder)]
+
+    def _isolation(self) -> list[str]:
+        """Without these, a static in an inline function keeps the value from an op's earlier version."""
+        if self.plan.kind == "kernel":
+            return ["-fvisibility=hidden"]
+        return ["-fno-gnu-unique"] * (self.toolchain.host.family == "gcc")
+
+    def _variable(self, name: str) -> tuple[str, ...]:
+        return self.plan.environment.get(name, ())
+
+    def _host_base(self) -> list[str]:
+        return ["-fPIC", *self._isolation(), *self.accelerator.host_flags(self.toolchain, self.targets)]
+
+    def _host_modes(self) -> list[str]:
+        return [flag for mode in self.plan.modes for flag in host.MODE_FLAGS.get(mode, [])]
+
+    def cxx_flags(self) -> list[str]:
+        """All but the op's own name and folders, so that ops with equal flags can share a precompiled header."""
+        own = [*(f"-D{each}" for each in self.plan.defines), *self.plan.cxx_flags, *self._variable("CXXFLAGS")]
+        defaults = _unless_given([*self.torch.host, "-O3"], own)
+        return [*defaults, *self._torch_includes(), *self._host_base(), *own, *self._host_modes()]
+
+    def binding(self) -> list[str]:
+        """None of the author's flags, so that one object serves each variant of an op."""
+        flags = ["-std=c++17", "-O1", *self._host_base(), *self._variable("CXXFLAGS"), *self._host_modes()]
+        return [*self.toolchain.host.command, *flags, "-I", GENERATED, "-I", HEADERS]
+
+    def _c(self) -> list[str]:
+        cc = host.locate_cc()
+        own = [flag for flag in self.plan.cxx_flags if "++" not in flag or flag.startswith("/")]
+        flags = ["-O3", *self._host_base(), *(f"-D{each}" for each in self.plan.defines), *own]
+        compiler = list(cc.command) if cc else [*self.toolchain.host.command, "-x", "c"]
+        return [*compiler, *self.own_includes(), *flags, *self._variable("CFLAGS"), *self._host_modes()]
+
+    def plain_path(self, path: str) -> str:
+        """A way to `path` without characters that a device compiler mishandles."""
+        if not _AWKWARD.search(path):
+            return path
+        if path not in self._links:
+            self._links[path] = f"links/{len(self._links)}{os.path.splitext(path)[1] * os.path.isfile(path)}"
+            os.makedirs(os.path.join(self.workspace, "links"), exist_ok=True)
+            link = os.path.join(self.workspace, self._links[path])
+            if os.path.lexists(link):
+                os.unlink(link)
+            os.symlink(os.path.join(self.workspace, path), link)
+        return self._links[path]
+
+    def _device_defines(self) -> list[str]:
+        if not any(_AWKWARD.search(each) or " " in each for each in self.plan.defines):
+            return [f"-D{each}" for each in self.plan.defines]
+        pairs = (each.partition("=") for each in self.plan.defines)
+        text = "".join(f"#define {name} {value if equals else 1}\n" for name, equals, value in pairs)
+        files.write(os.path.join(self.workspace, GENERATED, "op_builder_defines.h"), text)
+        return ["-include", f"{GENERATED}/op_builder_defines.h"]
+
+    def _device(self, scratch: str) -> list[str]:
+        plan, accelerator, own = self.plan, self.accelerator, self.plan.device_flags
+        assert self.toolchain.device
+        # A device compiler that is a clang has no unique symbols, and no flag against them.
+        isolation = [f for f in self._isolation() if "unique" not in f or self.toolchain.device.family == "nvcc"]
+        flags = [
+            *self.own_includes(),
+            *self.name_defines(),
+            *_unless_given([*self.torch.device, "-O3"], own),
+            *self._torch_includes(),
+            *accelerator.device_flags(self.toolchain, self.targets, own),
+            *accelerator.through(isolation),
+            *(flag for flag in accelerator.relocatable_flags if plan.dlink_flags and flag not in own),
+            *(plan.aot_flags if accelerator.is_ahead_of_time(self.targets) else ()),
+            *self._device_defines(),
+            *own,
+            *(flag for mode in plan.modes for flag in accelerator.mode_flags(mode, scratch)),
+        ]
+        paths = set(following(flags, (*INCLUDE_FLAGS, *FILE_FLAGS)))
+        return [*self.toolchain.device.command, *(self.plain_path(flag) if flag in paths else flag for flag in flags)]
+
+    def compiler(self, ref: str, scratch: str) -> list[str]:
+        """The compiler and its flags for one source. Intermediate files go in `scratch`."""
+        if self.is_device(ref):
+            return self._device(scratch)
+        if self.is_c(ref):
+            return self._c()
+        return [*self.toolchain.host.command, *self.own_includes(), *self.name_defines(), *self.cxx_flags()]
+
+    def device_source(self, path: str) -> str:
+        """The source itself, or a plainly named file that includes it."""
+        if not _AWKWARD.search(path):
+            return path
+        folder, name = os.path.split(path)
+        plain = self.plain_path(path) if re.search(r'["\\]', name) else f"{self.plain_path(folder)}/{name}"
+        stub = f"via-{files.key_of(path)[:8]}{os.path.splitext(name)[1]}"
+        files.write(os.path.join(self.workspace, stub), f'#include "{plain}"\n')
+        return stub
+
+    def shortened(self, command: Sequence[str], programs: int, output: str, flag: str = "@") -> list[str]:
+        """Move all but the first `programs` words of a long command into a response file."""
+        if len(shlex.join(command)) < _LONGEST_COMMAND:
+            return list(command)
+        words = ('"' + re.sub(r'(["\\])', r"\\\1", word) + '"' for word in command[programs:])
+        files.write(os.path.join(self.workspace, f"{output}.rsp"), "\n".join(words) + "\n")
+        return [*command[:programs], f"{flag}{output}.rsp"]
+
+    def device_link(self, objects: Sequence[str], output: str) -> list[str] | None:
+        if "host_only" in self.plan.modes:
+            return None
+        command = self.accelerator.device_link(self.toolchain, self.targets, self.plan.dlink_flags)
+        if not command or not self.toolchain.device:
+            return None
+        programs, flag = len(self.toolchain.device.command), self.accelerator.response_file_flag
+        return self.shortened([*command, *objects, "-o", output], programs, output, flag)
+
+    def _versioned(self, flag: str) -> str:
+        """pip's toolkits have libcublas.so.13, and no libcublas.so."""
+        if flag.startswith("-l"):
+            for folder in self.toolchain.library_dirs:
+                found = sorted(glob.glob(glob.escape(os.path.join(folder, f"lib{flag[2:]}.so")) + "*"))
+                if found:
+                    return flag if found[0].endswith(".so") else f"-l:{os.path.basename(found[0])}"
+        return flag
+
+    def link(self, objects: Sequence[str], output: str) -> list[str]:
+        plan, toolchain, accelerator = self.plan, self.toolchain, self.accelerator
+        if "host_only" in plan.modes:
+            command = [*toolchain.host.command, "-shared", *objects, "-o", output]
+            return self.shortened(command, len(toolchain.host.command), output)
+        is_checked = plan.kind == "kernel" and not {"has_depends", "asan"} & set(plan.modes)
+        aot = plan.aot_flags if accelerator.is_ahead_of_time(self.targets) else ()
+        linker = accelerator.linker(toolchain, self.targets, [*plan.dlink_flags, *aot])
+        flags = [
+            *(host.run_path([runtime.torch_folder("lib")]) if "standalone" in plan.modes else ["-shared"]),
+            *["-Wl,-z,defs"] * is_checked,
+            *(f for f in [*plan.cxx_flags, *self._variable("CXXFLAGS"), *self._host_modes()] if f.startswith(_ALSO_LINKED)),
+            *objects,
+            *plan.link_flags,
+            *self._variable("LDFLAGS"),
+            *(f"-L{folder}" for folder in toolchain.library_dirs),
+            *self.torch.link,
+            *accelerator.runtime_libraries(toolchain, plan.kind == "aten", bool(plan.dlink_flags)),
+        ]
+        programs = next((index for index, word in enumerate(linker) if word.startswith("-")), len(linker))
+        return self.shortened([*linker, *map(self._versioned, flags), "-Wl,--trace", "-o", output], programs, output)

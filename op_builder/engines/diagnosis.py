@@ -1,0 +1,66 @@
+"""From a failed build's output to an error that leads with the cause and says what to do."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+
+from op_builder import options
+from op_builder.binding import generate, schema
+from op_builder.engines.supervisor import Failed
+from op_builder.errors import CompileError
+from op_builder.plan import Plan
+
+_ERROR = re.compile(
+    r"\b[Ee]rror\b ?[:#]|fatal *:|undefined (reference|symbol)|cannot find|multiple definition|Killed|No space left"
+)
+_SHOWN_LINES = 25
+_PACKAGES = {
+    r"Python\.h": "Python's headers: `apt install python3-dev` or `dnf install python3-devel`",
+    r"(cusparse|cublas|cusolver|curand|cufft)\w*\.h|-l(cusparse|cublas|cusolver|curand|cufft)": (
+        "CUDA's libraries: `apt install cuda-libraries-dev-X-Y`, `conda install cuda-libraries-dev`, or pip's "
+        "nvidia-cusparse, nvidia-cublas and the like"
+    ),
+    r"nv/target|cub/\S+|thrust/\S+": "CUDA's CCCL headers (`pip install nvidia-cuda-cccl`), or rocThrust under ROCm",
+    r"libaio\.h|-laio": "libaio: `apt install libaio-dev` or `dnf install libaio-devel`",
+    r"omp\.h|-lomp": "OpenMP: `apt install libomp-dev`",
+    r"oneapi/mkl\S*|-lmkl\w*": "oneMKL (`pip install mkl-devel-dpcpp`), and set MKLROOT",
+    r"numa\.h|-lnuma": "libnuma: `apt install libnuma-dev` or `dnf install numactl-devel`",
+}
+
+
+def _messages(output: str) -> list[str]:
+    """The output from the first failed step on, without ninja's own lines and its echo of the command."""
+    lines = output.splitlines()
+    start = next((index + 2 for index, line in enumerate(lines) if line.startswith("FAILED: ")), 0)
+    return [line for line in lines[start:] if not re.match(r"\[\d+/\d+\] |FAILED: |ninja: build stopped", line)]
+
+
+def _hints(plan: Plan, output: str, text: str) -> Iterator[str]:
+    for signature in schema.parse(plan.schemas):
+        name = re.escape(signature.name)
+        if re.search(rf"(undefined|hidden|ambiguat|conflicting|differ only).*\b{name}\(|{name}\(.*isn't defined", text):
+            yield f"The schema of {signature.name} calls for this C++ function:\n  {generate.declaration(signature)}"
+    for pattern, package in _PACKAGES.items():
+        if re.search(rf"({pattern})'?:? (No such file|file not found)|cannot find ({pattern})", text):
+            yield f"Install {package}."
+    if re.search(r"Killed|signal 9|code=137|out of memory|cannot allocate memory", output, re.IGNORECASE):
+        yield "The compiler was killed, most likely for lack of memory. Lower parallel_workers (or MAX_JOBS)."
+    if re.search(r"No space left|Disk quota", text):
+        yield f"The disk is full. Free space in {options.cache_dir} and TMPDIR, or set cache_dir to another disk."
+    if re.search(r"(unrecognized command.line option|invalid value).*c\+\+2", text):
+        yield "This compiler is too old for torch's C++ standard. Set CXX to gcc 10 or clang 10, or newer."
+
+
+def explain(plan: Plan, failure: Failed, log: str, notes: list[str]) -> CompileError:
+    if failure.timed_out:
+        head = [
+            f"building {plan.name!r} took over {options.build_timeout:g} s, and its compilers were ended. "
+            "Raise build_timeout (OP_BUILDER_BUILD_TIMEOUT), or set it to 0 for no limit."
+        ]
+    else:
+        lines = _messages(failure.output)
+        first = next((index for index, line in enumerate(lines) if _ERROR.search(line)), len(lines) - _SHOWN_LINES)
+        shown = [line[:500] for line in lines[max(0, first) :][:_SHOWN_LINES]] or ["the compiler failed without a word"]
+        head = [*shown, *_hints(plan, failure.output, "\n".join(lines)), *notes]
+    return CompileError("\n".join([*head, f"{plan.name!r} was not built. The full log is {log}"]))

@@ -1,0 +1,135 @@
+"""The cache's root folder, content digests, atomic writes, and the memory for slow probes."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import os
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from typing import TypeVar, cast
+
+from op_builder import console, options
+from op_builder.errors import Unavailable
+
+T = TypeVar("T")
+
+# Everything op-builder writes, and so all that it ever deletes, lies in this one folder of `cache_dir`.
+ROOT_NAME = "op-builder-1"
+# Looking a digest up by the file's stamp beats hashing from about this size.
+_LARGE = 256 * 1024
+# Two writes within one tick of the filesystem's clock leave the same stamp.
+CLOCK_TICK_NS = 20_000_000
+
+
+def _is_default_cache() -> bool:
+    return bool(options.cache_dir == options._default("cache_dir"))
+
+
+def cache_root() -> str:
+    """The cache's folder, which need not exist. Refuses or warns if other users could have put code in it."""
+    root = os.path.join(options.cache_dir, ROOT_NAME)
+    try:
+        status = os.stat(root)
+    except OSError:
+        return root
+    foreign = status.st_uid not in (0, os.geteuid())
+    if (foreign or status.st_mode & 0o022) and not options.trust_cache:
+        problem = (
+            f"the cache {root} {f'belongs to user {status.st_uid}' if foreign else 'can be written by other users'}, "
+            "and ops loaded from it run as you. Remove it, choose another cache_dir, or set OP_BUILDER_TRUST_CACHE=1."
+        )
+        if _is_default_cache():
+            raise Unavailable(problem)
+        console.warn_once(problem)
+    return root
+
+
+def cache_folder(*parts: str) -> str:
+    """Create a folder in the cache."""
+    root = cache_root()
+    os.makedirs(root, mode=0o700 if _is_default_cache() else 0o755, exist_ok=True)
+    path = os.path.join(root, *parts)
+    os.makedirs(path, exist_ok=True)
+    return path
+
+
+def encode(text: str) -> bytes:
+    return text.encode("utf-8", "surrogateescape")
+
+
+def read(path: str) -> bytes:
+    with open(path, "rb", buffering=0) as file:
+        return file.read()
+
+
+def write(path: str, data: bytes | str) -> None:
+    """Replace a file in one step, creating its folder."""
+    os.makedirs(os.path.dirname(os.path.abspath(path)), exist_ok=True)
+    partial = f"{path}.{os.urandom(6).hex()}.partial"
+    try:
+        with open(partial, "wb") as file:
+            file.write(encode(data) if isinstance(data, str) else data)
+        os.replace(partial, path)
+    finally:
+        with suppress(OSError):
+            os.unlink(partial)
+
+
+def children(folder: str) -> list[str]:
+    """The paths in a folder; none if it is missing, or was removed a moment ago."""
+    try:
+        return [os.path.join(folder, name) for name in sorted(os.listdir(folder))]
+    except OSError:
+        return []
+
+
+def sha256(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()
+
+
+def key_of(*values: object) -> str:
+    """A short name for JSON-like values."""
+    return sha256(json.dumps(values, sort_keys=True).encode())[:24]
+
+
+def stamp(path: str) -> tuple[int, int, int, int] | None:
+    """What changes whenever a file does. It holds the ctime, which no tool can set back."""
+    try:
+        status = os.stat(path)
+    except OSError:
+        return None
+    return status.st_size, status.st_ctime_ns, status.st_mtime_ns, status.st_ino
+
+
+def hash_file(path: str) -> str:
+    hasher = hashlib.sha256()
+    with open(path, "rb", buffering=0) as file:
+        while block := file.read(_LARGE):
+            hasher.update(block)
+    return hasher.hexdigest()
+
+
+def digest(path: str) -> str | None:
+    """The SHA-256 of a file, or None if there is no such file."""
+    found = stamp(path)
+    try:
+        if found and found[0] > _LARGE and time.time_ns() - found[1] > CLOCK_TICK_NS:
+            return remembered(("digest", path, found), lambda: hash_file(path))
+        return hash_file(path)
+    except OSError:
+        return None
+
+
+def remembered(question: object, probe: Callable[[], T], holds: Callable[[T], bool] = lambda answer: True) -> T:
+    """The JSON answer of a slow probe, from the cache if the same question was asked before."""
+    name = key_of(question) + ".json"
+    with suppress(OSError, ValueError, TypeError):
+        check, answer = json.loads(read(os.path.join(cache_root(), "probes", name)))
+        if check == key_of(answer) and holds(answer):
+            return cast("T", answer)
+    fresh = probe()
+    with suppress(OSError):
+        write(os.path.join(cache_folder("probes"), name), json.dumps([key_of(fresh), fresh]))
+    return fresh

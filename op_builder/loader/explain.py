@@ -1,0 +1,63 @@
+"""Where an op would come from, and why, without building or loading it."""
+
+from __future__ import annotations
+
+import json
+import os
+from contextlib import suppress
+from typing import Any
+
+from op_builder import files, options
+from op_builder.loader import search
+from op_builder.loader.search import Order, Verdict
+from op_builder.store.request import Request
+
+
+def _times(verdict: Verdict | None, request: Request) -> dict[str, float]:
+    with suppress(OSError, ValueError):
+        if verdict:
+            times = json.loads(files.read(os.path.join(verdict.folder, "times.json")))
+            return {request.plan.path(ref): times[ref] for ref in sorted(times, key=times.get, reverse=True)}
+    return {}
+
+
+def facts(order: Order) -> dict[str, Any]:
+    request = Request(plan := order.describe(None))
+    judged = list(search.verdicts(order, request, {}))
+    found = next((verdict for verdict in judged if not verdict.refusal), None)
+    refused = [verdict for verdict in judged if verdict.refusal]
+    if not found:
+        refused += [each for each in search.near_misses(order, request) if each not in refused]
+    missing = [plan.path(ref) for ref in plan.sources if not request.digest(ref)]
+    if found:
+        origin = found.origin
+    elif missing:
+        origin = f"nowhere: {missing[0]} is missing"
+    elif not options.jit or not request.compilers:
+        origin = "nowhere: " + ("a compiler is missing" if options.jit else "compiling is off")
+    else:
+        origin = "a compile"
+    return {
+        "name": plan.name,
+        "kind": plan.kind,
+        "backend": plan.backend,
+        "targets": list(plan.targets),
+        "from": origin,
+        "asks_remote": bool(options.remote_cache and not found and not missing),
+        "path": found.entry.library if found and found.entry else None,
+        "refused": [str(verdict) for verdict in refused],
+        "seconds": _times(found or next((each for each in refused if each.origin == search.CACHE), None), request),
+    }
+
+
+def text(known: dict[str, Any]) -> str:
+    source = f"the remote cache, or else {known['from']}" if known["asks_remote"] else known["from"]
+    lines = [f"{known['name']}: {known['kind']} op for {known['backend']} {' '.join(known['targets'])}"]
+    lines.append(f"comes from {source}" + (f": {known['path']}" if known["path"] else ""))
+    lines += [f"  refused {line}" for line in known["refused"]]
+    if not known["path"] and not known["refused"]:
+        lines.append("  it has not been built before")
+    if known["seconds"]:
+        lines.append("its last build took (objects that were reused are not listed):")
+        lines += [f"  {seconds:7.2f} s  {name}" for name, seconds in known["seconds"].items()]
+    return "\n".join([*lines, *known.get("tuning", ())])

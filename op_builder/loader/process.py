@@ -1,0 +1,131 @@
+"""The libraries in this process. None is ever closed: another thread may be running its code."""
+
+from __future__ import annotations
+
+import ctypes
+import importlib.util
+import os
+import threading
+from types import ModuleType
+from typing import NamedTuple
+
+from op_builder import files
+from op_builder.accelerator import host, runtime
+from op_builder.errors import RestartRequired, Unavailable
+from op_builder.plan import Plan
+from op_builder.store.manifest import Entry
+
+
+class Library(NamedTuple):
+    entry: Entry
+    handle: ctypes.CDLL
+    module: ModuleType | None
+
+
+class NotOpened(Exception):
+    @property
+    def advice(self) -> str:
+        if "undefined symbol" in str(self):
+            return "\nA source, a library in libraries_args() or an op in depends() is missing. `c++filt` reads the name."
+        if "cannot open shared object" in str(self):
+            return "\nPut that library's folder in LD_LIBRARY_PATH, or add -Wl,-rpath,FOLDER to extra_ldflags()."
+        if "failed to map segment" in str(self):
+            return "\nThe cache may be on a filesystem mounted noexec. Set cache_dir to another."
+        return ""
+
+
+_by_digest: dict[str, Library] = {}
+_by_name: dict[str, dict[str, tuple[Entry, bool]]] = {}
+# For what a later library cannot simply take over, the digest of the one that has it now.
+_holders: dict[tuple[str, ...], str] = {}
+lock = threading.RLock()
+os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock._at_fork_reinit)  # type: ignore[attr-defined]
+
+
+def opened(name: str) -> list[tuple[Entry, bool]]:
+    """The op's binaries in this process, newest first, and whether each was shipped."""
+    return list(_by_name.get(name, {}).values())[::-1]
+
+
+def _restart(plan: Plan, why: str) -> RestartRequired:
+    return RestartRequired(
+        f"{plan.name!r} is built, but this process cannot load it: {why}. Restart Python. Kernel ops and pybind "
+        "functions can be loaded again without that."
+    )
+
+
+def _check_registrations(entry: Entry, plan: Plan) -> None:
+    """torch aborts the process when a library defines what is defined already."""
+    torch, registers = runtime.torch(), entry.manifest.registers
+    for namespace in registers.get("define", ()):
+        try:
+            torch._C._dispatch_library("DEF", namespace, "", __file__, 0).reset()
+        except RuntimeError:
+            raise _restart(
+                plan, f"a TORCH_LIBRARY({namespace}) is loaded already, from an earlier version or another package"
+            ) from None
+    for namespace in registers.get("fragment", ()):
+        ops = [op for op in torch._C._dispatch_get_all_op_names() if op.startswith(f"{namespace}::")]
+        content = files.read(entry.library) if ops else b""
+        for op in ops:
+            schemas = (f"{start}{op.partition('::')[2]}(".encode() for start in ("\0", f"{namespace}::"))
+            if (plan.module, "fragment", namespace) in _holders or any(text in content for text in schemas):
+                raise _restart(plan, f"{op} is defined already, by an earlier version or another package")
+
+
+def _check_sanitizer(plan: Plan) -> None:
+    if "asan" in plan.modes and not hasattr(ctypes.CDLL(None), "__asan_init"):
+        compiler = host.cxx()
+        sanitizer = "libasan.so" if compiler.family == "gcc" else f"libclang_rt.asan-{os.uname().machine}.so"
+        found = (host.ask([*compiler.command, f"-print-file-name={name}"]).strip() for name in (sanitizer, "libstdc++.so"))
+        raise Unavailable(
+            f"{plan.name!r} is built with AddressSanitizer, whose runtime must be loaded before Python. Run:\n"
+            f"  LD_PRELOAD='{' '.join(found)}' ASAN_OPTIONS=detect_leaks=0:protect_shadow_gap=0 python ..."
+        )
+
+
+def _import(entry: Entry, plan: Plan) -> ModuleType:
+    # pybind11 would return the earlier module of the same name, so each binary is given a package of its own.
+    spec = importlib.util.spec_from_file_location(f"_{entry.manifest.digest[:16]}.{entry.manifest.module}", entry.library)
+    assert spec and spec.loader
+    try:
+        module = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(module)
+    except ImportError as error:
+        if "already registered" in str(error):
+            raise _restart(plan, f"pybind11 cannot replace a class ({error})") from None
+        raise
+    module.__name__ = plan.module
+    return module
+
+
+def _open(entry: Entry, plan: Plan) -> Library:
+    _check_sanitizer(plan)
+    _check_registrations(entry, plan)
+    try:
+        handle = ctypes.CDLL(entry.library, os.RTLD_NOW)
+    except OSError as error:
+        raise NotOpened(str(error)) from None
+    if plan.kind == "kernel":
+        from op_builder.binding import native
+
+        native.attach(handle)
+    return Library(entry, handle, _import(entry, plan) if entry.manifest.module else None)
+
+
+def open_library(entry: Entry, plan: Plan, is_shipped: bool, shares_symbols: bool) -> Library:
+    digest = entry.manifest.digest
+    claims: list[tuple[str, ...]] = [(plan.module, how, n) for how, names in entry.manifest.registers.items() for n in names]
+    with lock:
+        if digest not in _by_digest:
+            _by_digest[digest] = _open(entry, plan)
+        elif any(_holders.get(claim) != digest for claim in claims):
+            raise _restart(plan, "it was loaded before, and a later version has replaced its kernels since")
+        _holders.update(dict.fromkeys(claims, digest))
+        _by_name.setdefault(plan.name, {})[entry.folder] = entry, is_shipped
+        library = _by_digest[digest]
+        if shares_symbols:
+            if _holders.setdefault((plan.module, "symbols", plan.backend), digest) != digest:
+                raise _restart(plan, "other ops depend on it, and would go on calling its earlier version")
+            ctypes.CDLL(library.entry.library, os.RTLD_NOW | os.RTLD_NOLOAD | os.RTLD_GLOBAL)
+        return library

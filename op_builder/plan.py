@@ -1,0 +1,77 @@
+"""A build, as frozen data. A builder describes one; JIT, wheels and bundles all run it."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Mapping
+from typing import Literal, NamedTuple
+
+from op_builder.accelerator.base import Targets
+from op_builder.accelerator.targets import Origin
+
+Kind = Literal["aten", "stable", "kernel"]
+
+HEADERS = os.path.realpath(os.path.join(os.path.dirname(__file__), "csrc", "include"))
+# Labels of the two folders that are not the author's.
+OURS, GENERATED = "op_builder", "generated"
+INCLUDE_FLAGS = ("-I", "-isystem", "-iquote", "-idirafter")
+FOLDER_FLAGS = (*INCLUDE_FLAGS, "-L")
+FILE_FLAGS = ("-include", "-imacros")
+LINK_INPUTS = (".a", ".o")
+
+
+class Plan(NamedTuple):
+    """Files are named by *refs* such as `source0/axpy.cu`: a label from `folders`, then a relative path.
+
+    Refs are the same in every checkout, which keeps paths out of an op's identity.
+    """
+
+    name: str
+    module: str
+    namespace: str
+    kind: Kind
+    backend: str
+    folders: Mapping[str, str]
+    sources: tuple[str, ...]
+    generated: Mapping[str, str]
+    include_dirs: tuple[str, ...]
+    defines: tuple[str, ...]
+    # In these, a path is absolute and an item of its own.
+    cxx_flags: tuple[str, ...]
+    device_flags: tuple[str, ...]
+    link_flags: tuple[str, ...]
+    dlink_flags: tuple[str, ...]
+    aot_flags: tuple[str, ...]
+    schemas: tuple[str, ...]
+    # Those that hold of: debug, asan, dump_ir, disable_ptxas_opt, host_only; limited_api, standalone, has_depends.
+    modes: tuple[str, ...]
+    # The user's variables that reach the compilers, such as CXXFLAGS.
+    environment: Mapping[str, tuple[str, ...]]
+    targets: Targets
+    target_origin: Origin
+
+    def path(self, ref: str) -> str:
+        """Where a file is. An absolute ref stands for itself, and a generated one is relative to the build."""
+        label, _, rest = ref.partition("/")
+        return f"{self.folders[label]}/{rest}" if label in self.folders else ref
+
+    def ref(self, path: str) -> str:
+        """The ref of a file that was not found by following `#include` lines from a source."""
+        within = [(len(folder), label) for label, folder in self.folders.items() if path.startswith(folder + "/")]
+        if not within:
+            return path
+        length, label = max(within)
+        return label + path[length:]
+
+    def portable(self, flags: Iterable[str]) -> list[str]:
+        """Flags with labels in place of the paths that the compiler reads. A path in a macro is content, and stays."""
+        labels = {folder: label for label, folder in self.folders.items()}
+        result = [""]
+        for flag in flags:
+            if result[-1] in FOLDER_FLAGS:
+                result.append(labels.get(flag, flag))
+            elif result[-1] in FILE_FLAGS or (flag.startswith("/") and flag.endswith(LINK_INPUTS)):
+                result.append(self.ref(flag))
+            else:
+                result.append(flag)
+        return result[1:]

@@ -1,0 +1,151 @@
+"""The cache's layout, private workspaces, and publishing by rename.
+
+ops/NAME/KEY/ENTRY        what was built here, or fetched from the remote cache or another rank
+imported/NAME/ENTRY       what came in bundles
+objects/NAME/KEY/ENTRY    object files, for rebuilds
+headers/NAME/KEY/ENTRY    precompiled headers
+notes/NAME/KEY            the last build's log and generated sources
+tuning/NAME               winners, logs and heuristics
+probes, locks, tmp        answers of slow probes, lock files, workspaces
+"""
+
+from __future__ import annotations
+
+import errno
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from functools import cache
+
+from op_builder import files, options
+from op_builder.errors import Unavailable
+from op_builder.store import manifest
+from op_builder.store.manifest import Entry, Manifest
+
+# Beside a package's builders, this folder holds NAME/ENTRY for each prebuilt op.
+SHELF = "_prebuilt_ops"
+LEDGER = "ledger"
+
+
+def path(*parts: str) -> str:
+    return os.path.join(files.cache_root(), *parts)
+
+
+def modified(place: str) -> float:
+    try:
+        return os.stat(place).st_mtime
+    except OSError:
+        return 0.0
+
+
+def recent_first(folders: list[str]) -> list[str]:
+    return sorted(folders, key=modified, reverse=True) if len(folders) > 1 else folders
+
+
+def mark_used(folder: str) -> None:
+    with suppress(OSError):
+        os.utime(folder)
+
+
+@cache
+def process_space() -> str:
+    """Equal in two processes only if they can see each other's process ids."""
+    with suppress(OSError):
+        return files.key_of(files.sha256(files.read("/proc/sys/kernel/random/boot_id")), os.stat("/proc/self/ns/pid")[1])
+    return files.key_of(os.uname().nodename)
+
+
+def _private_name() -> str:
+    return f"{process_space()}-{os.getpid()}-{os.urandom(6).hex()}"
+
+
+def explained(error: OSError) -> Exception:
+    if error.errno in (errno.ENOSPC, errno.EDQUOT):
+        return Unavailable(
+            f"no space is left for the cache in {options.cache_dir}. Free some (`op-builder cache prune --limit 1GB`), "
+            "or set cache_dir (OP_BUILDER_CACHE_DIR) to another disk."
+        )
+    if error.errno in (errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOTDIR, errno.EEXIST):
+        return Unavailable(
+            f"the cache in {options.cache_dir} cannot be written ({error}). "
+            "Set cache_dir (OP_BUILDER_CACHE_DIR) to a folder that can."
+        )
+    return error
+
+
+@contextmanager
+def workspace() -> Iterator[str]:
+    """A private folder on the cache's filesystem, removed afterwards."""
+    folder = None
+    try:
+        folder = files.cache_folder("tmp", _private_name())
+        yield folder
+    except OSError as error:
+        raise explained(error) from error
+    finally:
+        if folder:
+            shutil.rmtree(folder, ignore_errors=True)
+
+
+def discard(folder: str) -> None:
+    """Take a folder away in one step, so that no reader sees half of it."""
+    with suppress(OSError):
+        try:
+            doomed = os.path.join(files.cache_folder("tmp"), _private_name())
+            os.rename(folder, doomed)
+        except OSError:  # on a full disk even that fails, and readers verify what they find
+            doomed = folder
+        shutil.rmtree(doomed)
+
+
+def size_of(place: str) -> int:
+    total = 0
+    for name in [os.path.join(at, name) for at, _, names in os.walk(place) for name in names] or [place]:
+        with suppress(OSError):
+            total += os.lstat(name).st_size
+    return total
+
+
+def note_growth(size: int) -> None:
+    """The ledger's sum bounds the cache's size, so that a build need not walk the cache to know that it fits."""
+    with suppress(OSError), open(path(LEDGER), "a", encoding="ascii") as ledger:
+        ledger.write(f"{size}\n")
+
+
+def _same_files(staged: str, existing: str) -> bool:
+    names = [name for name in os.listdir(staged) if os.path.isfile(os.path.join(staged, name)) and name != "times.json"]
+    return all(files.digest(os.path.join(staged, n)) == files.digest(os.path.join(existing, n)) for n in names)
+
+
+def publish(staged: str, record: bytes, *parent: str) -> str:
+    """Turn a folder of a workspace into an entry. An equal entry is kept, and a damaged one replaced."""
+    files.write(os.path.join(staged, manifest.MANIFEST), record)
+    size, final = size_of(staged), path(*parent, manifest.entry_name(record))
+    for attempts_left in reversed(range(8)):
+        try:
+            files.cache_folder(*parent)
+            os.rename(staged, final)
+        except OSError as error:
+            # Someone else published first, or pruned the empty parent in between.
+            if not attempts_left or error.errno not in (errno.ENOTEMPTY, errno.EEXIST, errno.ENOENT):
+                raise
+            if _same_files(staged, final):
+                break
+            discard(final)
+        else:
+            note_growth(size)
+            break
+    mark_used(final)
+    return final
+
+
+def install(described: Manifest, library: bytes, key: str) -> Entry:
+    """Add a binary that was built elsewhere."""
+    if files.sha256(library) != described.digest:
+        raise manifest.Damaged("its library does not match its manifest")
+    with workspace() as folder:
+        staged = Entry(os.path.join(folder, "entry"), described)
+        files.write(staged.library, library)
+        os.chmod(staged.library, 0o755)
+        return Entry(publish(staged.folder, described.encode(), "ops", described.name, key), described)

@@ -1,0 +1,126 @@
+"""A plan together with the facts that decide which binary serves it: file contents, torch, this machine."""
+
+from __future__ import annotations
+
+import os
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from op_builder import files
+from op_builder.accelerator import backend, cpu, host, runtime
+from op_builder.accelerator.base import Targets
+from op_builder.errors import OpBuilderError
+from op_builder.plan import GENERATED, Plan
+
+# Raise this when the same plan would compile to other code: a new default flag, or a change to the generated binding.
+REVISION = 1
+
+
+class Machine(NamedTuple):
+    devices: Targets
+    cpu_features: frozenset[str]
+    glibc: str | None
+    libstdcxx: tuple[str, str] | None
+    torch: str
+
+
+def recipe(plan: Plan) -> dict[str, Any]:
+    """What the author asked for, less file contents. Empty fields are left out, so new ones spare old wheels."""
+    fields = {
+        "name": plan.name,
+        "kind": plan.kind,
+        "backend": plan.backend,
+        # A kernel op is given its names when it is loaded.
+        "names": [] if plan.kind == "kernel" else [plan.module, plan.namespace],
+        "sources": list(plan.sources),
+        "generated": {name: files.sha256(files.encode(text)) for name, text in plan.generated.items()},
+        "include_dirs": plan.portable(word for folder in plan.include_dirs for word in ("-I", folder)),
+        "defines": list(plan.defines),
+        "cxx_flags": plan.portable(plan.cxx_flags),
+        "device_flags": plan.portable(plan.device_flags),
+        "link_flags": plan.portable(plan.link_flags),
+        "dlink_flags": plan.portable(plan.dlink_flags),
+        "aot_flags": list(plan.aot_flags),
+        "schemas": list(plan.schemas),
+        "modes": list(plan.modes),
+    }
+    return {name: value for name, value in fields.items() if value}
+
+
+def abi(plan: Plan) -> dict[str, str]:
+    """What must be equal between the process that built a binary and the one that loads it."""
+    found = {"machine": cpu.ARCH}
+    if plan.kind == "aten":
+        gpu = backend(plan.backend).torch_runtime()
+        found["torch"] = runtime.torch_minor()
+        found["C++11 ABI"] = str(runtime.torch().compiled_with_cxx11_abi())
+        found["torch's GPU runtime"] = gpu.partition(".")[0] if gpu else "none"
+        if "limited_api" not in plan.modes:
+            found["Python"] = runtime.python_abi()
+    return found
+
+
+class Request:
+    """Files are read once, when first asked for. Make a new request to see later edits."""
+
+    def __init__(self, plan: Plan) -> None:
+        self.plan = plan
+        self.accelerator = backend(plan.backend)
+        self.recipe = recipe(plan)
+        self.abi = abi(plan)
+        self._digests: dict[str, str | None] = {
+            f"{GENERATED}/{name}": digest for name, digest in self.recipe.get("generated", {}).items()
+        }
+
+    def digest(self, ref: str) -> str | None:
+        if ref not in self._digests:
+            path = self.plan.path(ref)
+            self._digests[ref] = files.digest(path) if path.startswith("/") else None
+        return self._digests[ref]
+
+    @cached_property
+    def local(self) -> dict[str, Any]:
+        """What tells cache entries apart, but must not keep a wheel from loading."""
+        plan = self.plan
+        found: dict[str, Any] = {name: list(words) for name, words in plan.environment.items()}
+        found["op-builder's revision"] = REVISION
+        if plan.kind == "aten":
+            found["torch"] = runtime.torch_version()
+        if "debug" in plan.modes:  # a debugger needs the sources where the binary says they are
+            found["folders"] = sorted(plan.folders.values())
+        return found
+
+    @cached_property
+    def key(self) -> str:
+        digests = [self.digest(ref) for ref in self.plan.sources]
+        if None in digests:
+            path = self.plan.path(self.plan.sources[digests.index(None)])
+            problem = "cannot be read" if os.path.exists(path) else "does not exist"
+            raise OpBuilderError(
+                f"the source {path} of {self.plan.name!r} {problem}. A builder's paths are relative to its ROOT."
+            )
+        return files.key_of(self.recipe, self.local, self.abi, digests)
+
+    @cached_property
+    def machine(self) -> Machine:
+        return Machine(
+            self.accelerator.devices(), cpu.features(), runtime.glibc(), runtime.libstdcxx(), runtime.torch_version()
+        )
+
+    @cached_property
+    def compilers(self) -> dict[str, str] | None:
+        """A digest of each compiler that a build would run, by role; None if one is missing."""
+        found = {"C++": host.locate_cxx()}
+        if self.accelerator.device_suffixes and "host_only" not in self.plan.modes:
+            found["device"] = self.accelerator.locate()
+        if (len(found) > 1 or any(ref.endswith(".c") for ref in self.plan.sources)) and (cc := host.locate_cc()):
+            found["C"] = cc
+        digests = {
+            role: files.key_of(
+                [files.digest(program) for program in host.programs(place.command)],
+                [word for word in place.command if word.startswith("-")],
+            )
+            for role, place in found.items()
+            if place
+        }
+        return digests if len(digests) == len(found) else None
