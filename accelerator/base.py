@@ -6,7 +6,7 @@ import os
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from op_builder.accelerator import host
+from op_builder.accelerator import host, runtime
 from op_builder.accelerator.host import Compiler, Located
 from op_builder.errors import Unavailable
 
@@ -63,6 +63,12 @@ class Accelerator:
     def runtime_refusal(self, built_with: str) -> str | None:
         """Why a binary from this toolkit version cannot run here."""
         return None
+
+    def hardware(self, device: Any) -> dict[str, Any]:
+        """What tuning results are tied to, under AutoHeuristic's names. Only this may create a context."""
+        facts = runtime.torch().get_device_module(device).get_device_properties(device)
+        shared = getattr(facts, "shared_memory_per_block_optin", 0) or facts.shared_memory_per_block
+        return {"device": facts.name, "device_capa": [facts.major, facts.minor], "shared_memory": shared}
 
     # Targets
 

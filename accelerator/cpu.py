@@ -10,7 +10,7 @@ from functools import cache
 from typing import Any
 
 from op_builder import files
-from op_builder.accelerator import host
+from op_builder.accelerator import host, runtime
 from op_builder.accelerator.base import Accelerator, Targets, Toolchain
 
 ARCH = os.uname().machine
@@ -25,8 +25,8 @@ _ALIASES = {"x86-64": "baseline", "portable": "baseline", "neon": "baseline", "x
 _ALIASES |= {"x86-64-v4": "avx512", "avx-512": "avx512"}
 # The kernel's names for features, where they are not those of the compiler's macros.
 _KERNEL_NAMES = {
-    **{"sse3": "pni", "bmi": "bmi1", "lzcnt": "abm", "sha": "shani", "pclmul": "pclmulqdq", "rdrnd": "rdrand"},
-    **{"dotprod": "asimddp", "fp16vectorarithmetic": "asimdhp", "matmulint8": "i8mm"},
+    "sse3": "pni", "bmi": "bmi1", "lzcnt": "abm", "sha": "shani", "pclmul": "pclmulqdq", "rdrnd": "rdrand",
+    "dotprod": "asimddp", "fp16vectorarithmetic": "asimdhp", "matmulint8": "i8mm",
 }
 _FEATURE_MACRO = (
     r"__(S?SSE[34]\w*|AVX\w*|AMX_\w+|FMA4?|F16C|BMI2?|POPCNT|LZCNT|MOVBE|V?AES|GFNI|SHA|V?PCLMUL\w*|ADX|RDRND)__"
@@ -108,6 +108,15 @@ class CPU(Accelerator):
 
     def devices(self) -> Targets:
         return ([level for level in _LEVELS if features().issuperset(_features_of(level))][-1],)
+
+    def hardware(self, device: Any) -> dict[str, Any]:
+        known, threads = description(), runtime.torch().get_num_threads()
+        capability = [ARCH, *self.devices()]
+        return {
+            "device": f"{known['brand']}, {threads} threads",
+            "device_capa": capability,
+            "shared_memory": known["l2"],
+        }
 
     def parse_target(self, word: str) -> Targets:
         level = _ALIASES.get(word.replace("_", "-"), word)

@@ -37,7 +37,7 @@ def _parts(target: str) -> tuple[int, int, str, bool]:
     return int(major), int(minor), plain.lstrip("0123456789."), plain != target
 
 
-def _gencode(targets: Targets) -> list[str]:
+def gencode(targets: Targets) -> list[str]:
     flags = []
     for major, minor, suffix, ptx in map(_parts, targets):
         code = f"{major}{minor}{suffix}"
@@ -156,7 +156,7 @@ class CUDA(Accelerator):
         from op_builder.accelerator import cuda_toolkit
 
         given = [*own, *host.split_variable("NVCC_APPEND_FLAGS"), *host.split_variable("NVCC_PREPEND_FLAGS")]
-        flags = ["-Xcompiler=-fPIC", *_gencode(targets)]
+        flags = ["-Xcompiler=-fPIC", *gencode(targets)]
         if not any(flag.startswith(("-ccbin", "--compiler-bindir")) for flag in given):
             checked = not any(flag.endswith("-allow-unsupported-compiler") for flag in given)
             flags += ["-ccbin", cuda_toolkit.host_compiler(toolchain, checked)]

@@ -7,9 +7,10 @@ import re
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from typing import Any
 
 from op_builder import files, options
-from op_builder.accelerator import host, runtime
+from op_builder.accelerator import cpu, host, runtime
 from op_builder.accelerator.base import Accelerator, Targets, Toolchain, homes
 from op_builder.accelerator.host import Compiler, Located
 from op_builder.errors import Unavailable
@@ -56,6 +57,13 @@ class XPU(Accelerator):
         if built[:1] != have[:1] or built > have:
             return f"built with oneAPI {built_with}; torch uses oneAPI {here}"
         return None
+
+    def hardware(self, device: Any) -> dict[str, Any]:
+        if device.type == "cpu":
+            return cpu.ACCELERATOR.hardware(device)
+        facts = runtime.torch().xpu.get_device_properties(device)
+        capability, shared = [facts.architecture], getattr(facts, "local_mem_size", None)
+        return {"device": facts.name, "device_capa": capability, "shared_memory": shared}
 
     def parse_target(self, word: str) -> Targets:
         name = word.removeprefix("intel_gpu_").replace("_", "-")

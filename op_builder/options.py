@@ -112,8 +112,15 @@ bench_repeat: int = _option(50, _at_least(1), "Timed runs of each variant when t
 _DECLARED = {name: globals().pop(name) for name, value in list(globals().items()) if isinstance(value, _Option)}
 _assigned: dict[str, object] = {}
 _scoped: ContextVar[Mapping[str, object]] = ContextVar("op_builder.options", default=MappingProxyType({}))
+# Counts assignments and scopes, so that what was decided under other values can be seen to be out of date.
+_changes = 0
 
 __all__ = ["override"]
+
+
+def _count_change() -> None:
+    global _changes
+    _changes += 1
 
 
 def _parsed(name: str, value: object, shown_as: str) -> object:
@@ -153,10 +160,12 @@ def override(**values: object) -> Iterator[None]:
     ...     ops = Axpy().load()
     """
     token = _scoped.set({**_scoped.get(), **{k: _parsed(k, v, f"options.{k}") for k, v in values.items()}})
+    _count_change()
     try:
         yield
     finally:
         _scoped.reset(token)
+        _count_change()
 
 
 class _Options(ModuleType):
@@ -172,9 +181,11 @@ class _Options(ModuleType):
             super().__setattr__(name, value)
         else:
             _assigned[name] = _parsed(name, value, f"options.{name}")
+            _count_change()
 
     def __delattr__(self, name: str) -> None:
         _assigned.pop(name, None)
+        _count_change()
 
     def __dir__(self) -> list[str]:
         return [*_DECLARED, *__all__]

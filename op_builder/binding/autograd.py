@@ -19,7 +19,7 @@ def tensors_in(values: Iterable[Any]) -> list[torch.Tensor]:
 
 
 def wants_gradient(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-    return torch.is_grad_enabled() and torch._C._any_requires_grad(*args, **kwargs)  # type: ignore[attr-defined]
+    return torch.is_grad_enabled() and torch._C._any_requires_grad(*args, **kwargs)
 
 
 def refuse(name: str) -> RuntimeError:

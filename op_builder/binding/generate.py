@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import keyword
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from op_builder.binding.schema import TYPES, Signature
 
@@ -25,7 +25,9 @@ def _kernel(signature: Signature) -> str:
     for index, each in arguments:
         written = each.mutated and index < len(signature.arguments)
         lines.append(f'  a{index}.read(call, "{each.name}", /*written=*/{str(written).lower()});')
-    lines.append(f"  call.run([&] {{ ::{signature.name}({', '.join(f'a{index}.get()' for index, _ in arguments)}); }});")
+    lines.append(
+        f"  call.run([&] {{ ::{signature.name}({', '.join(f'a{index}.get()' for index, _ in arguments)}); }});"
+    )
     head = f'extern "C" OP_BUILDER_EXPORT void op_builder_kernel_{signature.name}(uint64_t* stack, uint64_t, uint64_t)'
     return "\n".join([f"{head} {{", "  using namespace op_builder::detail;", *lines, "}\n"])
 
@@ -39,19 +41,22 @@ def sources(signatures: Sequence[Signature]) -> dict[str, str]:
     return {SIGNATURES: "".join(header), BINDING: "\n".join(binding)}
 
 
-def stub(class_name: str, signatures: Sequence[Signature]) -> str:
-    """A `.pyi` file with a protocol for what `load()` and `lazy()` return."""
-    lines = ["from collections.abc import Sequence", "from typing import Protocol", "", "import torch", ""]
-    lines.append(f"class {class_name}(Protocol):")
-    for signature in signatures:
-        words = [
-            f"{each.name}{'_' * (keyword.iskeyword(each.name) or each.name == 'self')}: {TYPES[each.type][2]}"
-            + " = ..." * each.has_default
-            for each in signature.arguments
-        ]
-        if signature.positional < len(words):
-            words.insert(signature.positional, "*")
-        tensors = ", ".join(["torch.Tensor"] * signature.results)
-        results = f"tuple[{tensors}]" if signature.results > 1 else tensors or "None"
-        lines.append(f"    def {signature.name}(self, {', '.join(words)}) -> {results}: ...")
+def _method(signature: Signature) -> str:
+    words = [
+        f"{each.name}{'_' * (keyword.iskeyword(each.name) or each.name == 'self')}: {TYPES[each.type][2]}"
+        + " = ..." * each.has_default
+        for each in signature.arguments
+    ]
+    if signature.positional < len(words):
+        words.insert(signature.positional, "*")
+    tensors = ", ".join(["torch.Tensor"] * signature.results)
+    results = f"tuple[{tensors}]" if signature.results > 1 else tensors or "None"
+    return f"    def {signature.name}(self, {', '.join(words)}) -> {results}: ..."
+
+
+def stub(ops: Mapping[str, Sequence[Signature]]) -> str:
+    """A `.pyi` file with a protocol, such as `AxpyOps` for `axpy`, of what `load()` and `lazy()` return."""
+    lines = ["from collections.abc import Sequence", "from typing import Protocol", "", "import torch"]
+    for name, signatures in ops.items():
+        lines += ["", f"class {name.title().replace('_', '')}Ops(Protocol):", *map(_method, signatures)]
     return "\n".join(lines) + "\n"

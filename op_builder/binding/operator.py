@@ -54,7 +54,7 @@ class Operator:
         results = tuple(results) if isinstance(results, (tuple, list)) else (results,)
         if len(results) != self.signature.results or not isinstance(results[0], torch.Tensor):
             raise OpBuilderError(
-                f"{self.name} has {self.signature.results} result(s), so its builder's outputs({self.signature.name!r}, "
+                f"{self.name} has {self.signature.results} result(s), so outputs({self.signature.name!r}, "
                 f"...) must return as many tensors; it returned {', '.join(type(each).__name__ for each in results)}."
             )
         return results

@@ -45,7 +45,9 @@ def _is_free(namespace: str, signature: Signature, owners: Mapping[str, Owner]) 
     name, (package, _, parameters) = f"{namespace}::{signature.name}", next(iter(owners.values()))
     if name not in _operators:
         if torch._C._jit_get_schemas_for_operator(name):
-            raise OpBuilderError(f"{name} is already defined by another library. Give {package}'s op another NAMESPACE.")
+            raise OpBuilderError(
+                f"{name} is already defined by another library. Give {package}'s op another NAMESPACE."
+            )
         return True
     operator, holders = _operators[name]
     if stranger := next((holder for holder in holders.values() if holder.package != package), None):

@@ -110,7 +110,9 @@ def _parse(text: str) -> Signature:
         if each.alias_info and not (mutated and "Tensor" in str(each.type)):
             raise refuse(f"{each.name} has an alias mark. Only a tensor that the op writes takes one: Tensor(a!).")
         default = each.default_value if each.has_default_value() else None
-        arguments.append(Argument(each.name, str(each.type), mutated, each.kwarg_only, each.has_default_value(), default))
+        arguments.append(
+            Argument(each.name, str(each.type), mutated, each.kwarg_only, each.has_default_value(), default)
+        )
     if any(str(result.type) != "Tensor" or result.alias_info for result in parsed.returns):
         raise refuse("a kernel op returns () or new tensors.")
     if not any(argument.holds_tensors for argument in arguments):

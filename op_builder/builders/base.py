@@ -136,7 +136,11 @@ class OpBuilder:
         return describe.targets_of(self)
 
     def has_function(
-        self, funcname: str, libraries: Iterable[str], library_dirs: Iterable[StrPath] | None = None, verbose: bool = False
+        self,
+        funcname: str,
+        libraries: Iterable[str],
+        library_dirs: Iterable[StrPath] | None = None,
+        verbose: bool = False,
     ) -> bool:
         """Whether a program that calls the C function links against these libraries."""
         from op_builder.engines import probes

@@ -151,7 +151,7 @@ def _generated(builder: OpBuilder) -> dict[str, str]:
     for name, text in generated.items():
         if not re.fullmatch(r"(\w[\w.+-]*/)*\w[\w.+-]*", str(name), re.ASCII) or not isinstance(text, str):
             raise OpBuilderError(
-                f"generated_sources() of {title(builder)} has {name!r}; expected a plain relative name, and text."
+                f"generated_sources() of {title(builder)} has {name!r}; expected a relative name and text."
             )
     return generated
 
@@ -170,12 +170,16 @@ def _sources(builder: OpBuilder, accelerator: Accelerator, refs: Iterable[str]) 
 
 
 def authors_targets(builder: OpBuilder) -> Targets:
-    return targets.parse(builder._accelerator(), builder.default_targets() or "", f"default_targets() of {title(builder)}")
+    return targets.parse(
+        builder._accelerator(), builder.default_targets() or "", f"default_targets() of {title(builder)}"
+    )
 
 
 def targets_of(builder: OpBuilder) -> Targets:
     current, chosen = _describing.get()
-    return chosen if current is builder else targets.for_this_machine(builder._accelerator(), authors_targets(builder))[0]
+    return (
+        chosen if current is builder else targets.for_this_machine(builder._accelerator(), authors_targets(builder))[0]
+    )
 
 
 def kind_of(builder: OpBuilder) -> Kind:
@@ -192,11 +196,15 @@ def _plan(builder: OpBuilder, wanted: Targets, origin: Origin) -> Plan:
     generated = _generated(builder)
     suffixes = (*_HOST_SUFFIXES, ".cu", ".hip", ".sycl")
     refs += [f"{GENERATED}/{name}" for name in generated if name.endswith(suffixes)]
-    include_dirs = [folders.folder(path, "include") for path in texts(builder, "include_paths", builder.include_paths())]
+    include_dirs = [
+        folders.folder(path, "include") for path in texts(builder, "include_paths", builder.include_paths())
+    ]
     device_flags, named = accelerator.split_targets(flags("device flags", builder._device_args()))
     if named:
         wanted, origin = targets.parse(accelerator, named, f"the flags of {title(builder)}"), "stated"
-    libraries = [f"-l{name.strip().removeprefix('-l')}" for name in texts(builder, "libraries_args", builder.libraries_args())]
+    libraries = [
+        f"-l{name.strip().removeprefix('-l')}" for name in texts(builder, "libraries_args", builder.libraries_args())
+    ]
     modes = ["debug", "asan", "dump_ir"] + ["disable_ptxas_opt", "host_only"] * bool(accelerator.device_suffixes)
     environment = {name: tuple(host.split_variable(name)) for name in _VARIABLES if os.environ.get(name)}
     environment |= {name: (os.environ[name],) for name in host.SEARCH_VARIABLES if os.environ.get(name)}

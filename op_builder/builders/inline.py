@@ -7,7 +7,6 @@ import os
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
 from typing import Any
 
 from op_builder import files, options
@@ -23,22 +22,16 @@ Sources = str | Sequence[str] | None
 Outputs = Callable[..., Any] | None
 
 
-@dataclass(eq=False)
 class _Call(OpBuilder):
     """One call's arguments, as a builder. Calls with one name are edits of one op."""
 
-    name: str | None
-    ROOT: StrPath | None
-    paths: Sequence[StrPath]
-    cflags: Flags
-    cuda_cflags: Flags
-    sycl_cflags: Flags
-    ldflags: Flags
-    includes: Sequence[StrPath]
-    kernel_schemas: Flags
-    allocate: Outputs
-    texts: Mapping[str, str] = field(default_factory=dict)
-    is_standalone: bool = False
+    def __init__(self, name: str, flags: Sequence[Flags], schemas: Flags, outputs: Outputs) -> None:
+        self.name, self.ROOT, self.kernel_schemas, self.allocate = name, os.getcwd(), schemas, outputs
+        self.cflags, self.cuda_cflags, self.sycl_cflags, self.ldflags = flags
+        self.paths: Sequence[StrPath] = []
+        self.includes: Sequence[StrPath] = []
+        self.texts: Mapping[str, str] = {}
+        self.is_standalone = False
 
     def sources(self) -> Iterable[StrPath]:
         return self.paths
@@ -88,7 +81,7 @@ class _Call(OpBuilder):
 
 
 def _choose_backend(call: _Call, with_cuda: bool | None, with_sycl: bool | None) -> None:
-    names = [*map(os.fspath, call.paths), *call.texts]
+    names = [*map(str, call.paths), *call.texts]
     cuda = any(name.endswith((".cu", ".cuh", ".hip")) for name in names) if with_cuda is None else with_cuda
     sycl = any(name.endswith(".sycl") for name in names) if with_sycl is None else with_sycl
     if cuda and sycl:
@@ -171,7 +164,8 @@ def load(
         return _hand_to_torch("load", dict(locals()))
     paths = [sources] if isinstance(sources, (str, os.PathLike)) else list(sources)
     flags = extra_cflags, extra_cuda_cflags, extra_sycl_cflags, extra_ldflags
-    call = _Call(name, os.getcwd(), paths, *flags, extra_include_paths or [], schemas, outputs, {}, is_standalone)
+    call = _Call(name, flags, schemas, outputs)
+    call.paths, call.includes, call.is_standalone = paths, extra_include_paths or [], is_standalone
     _choose_backend(call, with_cuda, with_sycl)
     return _run(call, build_directory, verbose, is_python_module)
 
@@ -223,10 +217,15 @@ def load_inline(
     if sys.platform != "linux":
         return _hand_to_torch("load_inline", dict(locals()))
     if schemas and functions is not None:
-        raise OpBuilderError("pass `schemas` or `functions`, not both: a kernel op's functions are those of its schemas.")
+        raise OpBuilderError(
+            "pass `schemas` or `functions`, not both: a kernel op's schemas name its functions."
+        )
     parts = {
         "main.cpp": (cpp_sources, ["op_builder/tensor.h"] if schemas else ["torch/extension.h"]),
-        "cuda.cu": (cuda_sources, ["op_builder/tensor.h"] if schemas else ["torch/types.h", "cuda.h", "cuda_runtime.h"]),
+        "cuda.cu": (
+            cuda_sources,
+            ["op_builder/tensor.h"] if schemas else ["torch/types.h", "cuda.h", "cuda_runtime.h"],
+        ),
         "sycl.sycl": (sycl_sources, ["op_builder/sycl.h"] if schemas else ["torch/types.h", "sycl/sycl.hpp"]),
     }
     texts = {}
@@ -240,6 +239,7 @@ def load_inline(
     # torch writes the sources into build_directory, where they find the headers that lie there.
     includes = [*(extra_include_paths or []), *([build_directory] if build_directory else [])]
     flags = extra_cflags, extra_cuda_cflags, extra_sycl_cflags, extra_ldflags
-    call = _Call(name, os.getcwd(), [], *flags, includes, schemas, outputs, texts or {"main.cpp": ""})
+    call = _Call(name, flags, schemas, outputs)
+    call.texts, call.includes = texts or {"main.cpp": ""}, includes
     _choose_backend(call, with_cuda, with_sycl)
     return _run(call, build_directory, verbose, is_python_module)

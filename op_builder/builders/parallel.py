@@ -37,7 +37,7 @@ def run_all(title: str, tasks: Sequence[Callable[[], T]]) -> list[Future[T]]:
 
 
 def build_all(builders: Iterable[OpBuilder]) -> list[Path]:
-    """Build the ops in parallel, without loading them. If some fail, the rest are still built; the first error is raised.
+    """Build the ops in parallel, without loading them. The first error is raised once all have ended.
 
     >>> op_builder.build_all([Wkv(head=size) for size in (32, 64, 128)])
     """

@@ -13,6 +13,7 @@ from op_builder.builders import describe
 from op_builder.errors import CompileError, OpBuilderError, Unavailable
 from op_builder.loader import resolve
 from op_builder.loader.process import Library
+from op_builder.store.manifest import Manifest
 
 if TYPE_CHECKING:
     from op_builder.binding.operator import Operator
@@ -24,13 +25,13 @@ class Tuner(Protocol):
 
     def defines(self, builder: OpBuilder) -> Mapping[str, object]: ...
 
-    def router(self, builder: OpBuilder, operator: Operator) -> Callable[..., None] | None:
+    def router(self, builder: OpBuilder, operator: Operator, built: Manifest) -> Callable[..., None] | None:
         """A kernel that picks a variant for each call, unless the builder's own binary is to serve."""
 
     def explain(self, builder: OpBuilder) -> list[str]: ...
 
-    def shipping(self, builder: OpBuilder) -> tuple[list[OpBuilder], list[str]]:
-        """The variants and the files that a wheel or bundle holds."""
+    def shipping(self, builder: OpBuilder, built: Sequence[Manifest]) -> tuple[list[OpBuilder], list[str]]:
+        """The further variants, and the files, that go in a wheel or bundle with the builder's own binaries."""
 
 
 # For each kernel op, its builders by the backend that they name, and its fallback.
@@ -76,7 +77,9 @@ def open_library(builder: OpBuilder, takes_shipped: bool = True, path: tuple[str
     if plan.name in path:
         raise OpBuilderError(f"these ops depend on each other in a circle: {' -> '.join([*path, plan.name])}.")
     if is_for_other_torch(builder):
-        raise Unavailable(f"{plan.name!r} is for {plan.backend}, and torch {runtime.torch_version()} is for other GPUs.")
+        raise Unavailable(
+            f"{plan.name!r} is for {plan.backend}, and torch {runtime.torch_version()} is for other GPUs."
+        )
     if "host_only" in plan.modes:
         resolve.entry(order._replace(to_run=False))
         return None
@@ -114,7 +117,7 @@ def define(builders: Sequence[OpBuilder]) -> list[Operator]:
 def _serve(builder: OpBuilder, library: Library | None, operator: Operator, device: str) -> None:
     from op_builder.binding import registry
 
-    router = builder._tuner.router(builder, operator) if library and builder._tuner else None
+    router = builder._tuner.router(builder, operator, library.entry.manifest) if library and builder._tuner else None
     with registry.lock:
         if not library:
             operator.serve_python(device, partial(_refuse_host_only, operator.name))

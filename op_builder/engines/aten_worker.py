@@ -10,7 +10,6 @@ import json
 import os
 import subprocess
 import sys
-from collections.abc import Callable
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -23,16 +22,22 @@ from torch.utils import cpp_extension
 NO_TARGETS = "--offload-arch=none"
 
 
-def _ipex_extension() -> Callable[..., Any] | None:
-    """Its import fails beside any torch but its own, so the versions are compared first."""
+def _ipex_extension() -> setuptools.Extension | None:
+    """What Intel's extension for torch 2.8 adds. Its import fails beside another torch, so versions come first."""
     try:
         if metadata.version("intel-extension-for-pytorch").split(".")[:2] != torch.__version__.split(".")[:2]:
             return None
     except metadata.PackageNotFoundError:
         return None
+    for variable in ("CMPLR_ROOT", "MKLROOT", "DNNLROOT"):  # it insists on all three
+        os.environ.setdefault(variable, os.environ["SYCL_HOME"])
     from intel_extension_for_pytorch.xpu.cpp_extension import DPCPPExtension
 
-    return DPCPPExtension  # type: ignore[no-any-return]
+    extension: setuptools.Extension = DPCPPExtension("op", [])
+    # It names oneDNN and its own GPU library whether or not they are installed.
+    named = [*extension.libraries, *(flag[2:] for flag in extension.extra_link_args if flag.startswith("-l"))]
+    extension.libraries = [n for n in named if any(Path(f, f"lib{n}.so").exists() for f in extension.library_dirs)]
+    return extension
 
 
 class _PlanOnly(cpp_extension.BuildExtension):
@@ -58,12 +63,13 @@ def main(class_name: str, device_suffix: str, limited_api: str, ninja: str) -> N
     extension = getattr(cpp_extension, class_name)(
         "op", sources, extra_compile_args=flags, py_limited_api=bool(limited_api)
     )
-    parts, via = [extension], class_name
+    parts = [extension]
     if class_name == "SyclExtension" and (ipex := _ipex_extension()):
-        parts.append(ipex("op", sources[:1]))
-        via = "DPCPPExtension"
+        parts.append(ipex)
     found: dict[str, Any] = {
-        field: [os.path.abspath(item) if field != "libraries" else item for part in parts for item in getattr(part, field)]
+        field: [
+            os.path.abspath(item) if field != "libraries" else item for part in parts for item in getattr(part, field)
+        ]
         for field in ("include_dirs", "library_dirs", "libraries")
     }
 
@@ -80,7 +86,7 @@ def main(class_name: str, device_suffix: str, limited_api: str, ninja: str) -> N
     Path("build.ninja").write_text(text)
     steps = json.loads(subprocess.run([ninja, "-t", "compdb"], check=True, stdout=subprocess.PIPE).stdout)
     commands = {Path(step["file"]).stem: step["command"] for step in steps if not step["file"].endswith(".o")}
-    Path("flags.json").write_text(json.dumps({**found, **commands, "via": via}))
+    Path("flags.json").write_text(json.dumps({**found, **commands}))
 
 
 if __name__ == "__main__":

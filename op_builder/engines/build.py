@@ -50,7 +50,12 @@ def _compiler_facts(request: Request, toolchain: Toolchain) -> dict[str, dict[st
 
 class _Build:
     def __init__(self, request: Request, toolchain: Toolchain, supervisor: Supervisor, stamps: Stamps) -> None:
-        self.request, self.plan, self.supervisor, self.workspace = request, request.plan, supervisor, supervisor.workspace
+        self.request, self.plan, self.supervisor, self.workspace = (
+            request,
+            request.plan,
+            supervisor,
+            supervisor.workspace,
+        )
         self.notes = os.path.dirname(supervisor.log)
         self.commands = setting.commands(self.plan, toolchain, supervisor)
         self.generated = setting.write_generated(self.plan, self.workspace)
@@ -161,7 +166,9 @@ class _Build:
 
     def link_inputs(self) -> Inputs:
         traced = re.findall(r"^\(?(.*?\.[ao])(?:[()].*)?$", os.fsdecode(files.read(self.path(_TRACE))), re.MULTILINE)
-        scripts = re.findall(r"(?:^@|-script[=,]|-list[=,]|-T,?)(/[^,\n]+)", "\n".join(self.plan.link_flags), re.MULTILINE)
+        scripts = re.findall(
+            r"(?:^@|-script[=,]|-list[=,]|-T,?)(/[^,\n]+)", "\n".join(self.plan.link_flags), re.MULTILINE
+        )
         # The start-up objects of a compiler that lives outside /usr are not the author's.
         own = (path for path in traced if not re.search(r"/lib(64)?/(gcc|clang)/|/sysroot/", path))
         read = self.dependencies.paths_read([*own, *scripts], self.workspace)
@@ -232,7 +239,9 @@ class _Build:
         files.write(os.path.join(staged.folder, "times.json"), json.dumps(times))
         os.rename(self.path(_LIBRARY), staged.library)
         if "dump_ir" in plan.modes:
-            shutil.copytree(self.path("objects"), f"{staged.folder}/ir", ignore=shutil.ignore_patterns("*.o", "*.d", "*.entry"))
+            shutil.copytree(
+                self.path("objects"), f"{staged.folder}/ir", ignore=shutil.ignore_patterns("*.o", "*.d", "*.entry")
+            )
         return Entry(cache.publish(staged.folder, manifest.encode(), "ops", plan.name, request.key), manifest)
 
 
@@ -265,23 +274,3 @@ def run(request: Request, stamps: Stamps) -> Entry:
             raise Edited(error.filename) from None  # the cache was cleared under this build
         finally:
             cache.note_growth(cache.size_of(notes))
-
-
-def compile_commands(request: Request) -> list[dict[str, Any]]:
-    """A compilation database, for clangd and the like. Its commands name the real sources."""
-    plan = request.plan
-    with cache.workspace() as workspace:
-        notes = files.cache_folder("notes", plan.name, request.key)
-        supervisor = Supervisor(f"asking torch about {plan.name}", workspace, os.path.join(notes, "build.log"))
-        try:
-            made = setting.commands(plan, setting.toolchain(plan), supervisor)
-        except Failed as failure:
-            raise diagnosis.explain(plan, failure, supervisor.log, []) from None
-        made.workspace = notes
-        setting.write_generated(plan, notes)
-        refs = [ref for ref in plan.sources if made.toolchain.device or not made.is_device(ref)]
-        return [
-            {"directory": notes, "file": path, "arguments": [*made.compiler(ref, "."), "-c", path]}
-            for ref in refs
-            for path in [os.path.join(notes, plan.path(ref))]
-        ]

@@ -198,7 +198,11 @@ class Commands:
         flags = [
             *(host.run_path([runtime.torch_folder("lib")]) if "standalone" in plan.modes else ["-shared"]),
             *["-Wl,-z,defs"] * is_checked,
-            *(f for f in [*plan.cxx_flags, *self._variable("CXXFLAGS"), *self._host_modes()] if f.startswith(_ALSO_LINKED)),
+            *(
+                f
+                for f in [*plan.cxx_flags, *self._variable("CXXFLAGS"), *self._host_modes()]
+                if f.startswith(_ALSO_LINKED)
+            ),
             *objects,
             *plan.link_flags,
             *self._variable("LDFLAGS"),

@@ -12,6 +12,7 @@ import re
 import time
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cache
+from itertools import pairwise
 
 from op_builder import files
 from op_builder.plan import FILE_FLAGS, GENERATED, INCLUDE_FLAGS, OURS
@@ -35,7 +36,7 @@ def parse_depfile(text: str) -> list[str]:
 
 
 def following(flags: Sequence[str], names: Sequence[str]) -> list[str]:
-    return [value for flag, value in zip(flags, flags[1:], strict=False) if flag in names]
+    return [value for flag, value in pairwise(flags) if flag in names]
 
 
 class Dependencies:

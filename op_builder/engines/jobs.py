@@ -44,7 +44,9 @@ def _cgroups() -> list[str]:
 def _cores() -> int:
     cores = len(os.sched_getaffinity(0))
     for group in _cgroups():
-        quota = (_text(group, "cpu.max") or _text(group, "cpu.cfs_quota_us") + _text(group, "cpu.cfs_period_us")).split()
+        quota = (
+            _text(group, "cpu.max") or _text(group, "cpu.cfs_quota_us") + _text(group, "cpu.cfs_period_us")
+        ).split()
         if len(quota) == 2 and quota[0].isdecimal():
             cores = min(cores, math.ceil(int(quota[0]) / int(quota[1])))
     return cores

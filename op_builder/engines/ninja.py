@@ -46,12 +46,14 @@ def executable() -> str:
 def run(steps: Sequence[Step], supervisor: Supervisor, jobs: int) -> None:
     from ninja import ninja_syntax
 
-    with open(os.path.join(supervisor.workspace, "build.ninja"), "w", encoding="utf-8", errors="surrogateescape") as out:
-        writer = ninja_syntax.Writer(out, width=1 << 30)
+    with open(
+        os.path.join(supervisor.workspace, "build.ninja"), "w", encoding="utf-8", errors="surrogateescape"
+    ) as out:
+        writer = ninja_syntax.Writer(out, width=1 << 30)  # type: ignore[arg-type]
         writer.rule("run", "$text")
         for step in steps:
             text = ninja_syntax.escape(shlex.join(step.command) + step.tail)
-            writer.build(step.output, "run", list(step.after), variables={"text": text})
+            writer.build([step.output], "run", list(step.after), variables={"text": text})
     supervisor.run([executable(), "-v", f"-j{jobs}"], {})
 
 

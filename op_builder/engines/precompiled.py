@@ -18,9 +18,9 @@ from op_builder.store import parts
 from op_builder.store.request import Request
 
 _COMMENT = rb"//(?:\\\r?\n|[^\n])*\n|/\*(?:[^*]|\*(?!/))*\*/"
+_HEADERS = rb"torch/(?:extension|torch|all|script|types|python)\.h|ATen/ATen\.h"
 _FIRST = re.compile(
-    rb"(?:\xef\xbb\xbf)?(?:\s|%s)*#[ \t]*include[ \t]*<(torch/(?:extension|torch|all|script|types|python)\.h|ATen/ATen\.h)>"
-    % _COMMENT
+    rb"(?:\xef\xbb\xbf)?(?:\s|%s)*#[ \t]*include[ \t]*<(%s)>" % (_COMMENT, _HEADERS)
 )
 _SOURCE = os.path.join(HEADERS, "op_builder", "detail", "precompiled.h")
 # One takes up to 1 GB. In a smaller cache it would push the ops out.

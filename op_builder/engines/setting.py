@@ -50,4 +50,6 @@ def older_standard(made: Commands) -> str | None:
     own, theirs = year(*made.plan.cxx_flags, *made.plan.device_flags), year(*made.torch.host)
     if made.plan.kind != "aten" or not own or not theirs or min(own) >= theirs[0]:
         return None
-    return f"{made.plan.name!r} sets -std=c++{min(own) % 100}, which overrides torch's -std=c++{theirs[0] % 100}. Drop it."
+    return (
+        f"{made.plan.name!r} sets -std=c++{min(own) % 100}, which overrides torch's -std=c++{theirs[0] % 100}. Drop it."
+    )

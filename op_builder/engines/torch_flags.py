@@ -7,6 +7,7 @@ import os
 import shlex
 import sysconfig
 from collections.abc import Callable
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 from op_builder import files
@@ -34,7 +35,7 @@ def _flags_in(command: str) -> tuple[str, ...]:
     words = shlex.split(command)
     return tuple(
         word
-        for before, word in zip(words, words[1:], strict=False)
+        for before, word in pairwise(words)
         if word.startswith("-")
         and word not in ("-c", *_DROPPED_WITH_VALUE)
         and before not in _DROPPED_WITH_VALUE
@@ -61,14 +62,15 @@ def _aten(plan: Plan, toolchain: Toolchain, supervisor: Supervisor) -> TorchFlag
     accelerator = backend("cpu" if "host_only" in plan.modes else plan.backend)
     if accelerator.aten_needs_own_torch and not accelerator.torch_runtime():
         raise Unavailable(
-            f"{plan.name!r} is an ATen op for {accelerator.name}, and torch {runtime.torch_version()} was built without "
-            f"{accelerator.name}. Install a torch that has it. A kernel op, one with schemas(), builds with any torch."
+            f"{plan.name!r} is an ATen op for {accelerator.name}, and torch {runtime.torch_version()} was built "
+            f"without it. Install a torch that has it. A kernel op, one with schemas(), builds with any torch."
         )
     limited_api, torch_libraries = "limited_api" in plan.modes, runtime.torch_folder("lib")
     # Installing a package, such as Intel's extension, changes the folder that torch lies in.
     installed = files.stamp(os.path.dirname(os.path.dirname(torch_libraries))), files.stamp(torch_libraries)
     question = "torch flags", runtime.torch_version(), installed, accelerator.name, toolchain.root, limited_api
-    told = files.remembered(question, lambda: _ask_torch(accelerator, toolchain, limited_api, supervisor))
+    roots = [os.environ.get(name) for name in ("MKLROOT", "DNNLROOT", "CUDNN_HOME", "CUDNN_PATH")]
+    told = files.remembered((question, roots), lambda: _ask_torch(accelerator, toolchain, limited_api, supervisor))
 
     def is_wanted(library: str) -> bool:
         if library == "torch_python":

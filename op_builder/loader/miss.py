@@ -47,7 +47,9 @@ def _last_failure(request: Request) -> list[str]:
 def _compile(order: Order, request: Request, refused: Sequence[Verdict], stamps: Stamps) -> Entry:
     if not options.jit:
         plan = request.plan
-        fix = f"\nBuild it with `op-builder build MODULE:CLASS --targets '{' '.join(plan.targets)}'`, or allow compiling."
+        fix = (
+            f"\nBuild it with `op-builder build MODULE:CLASS --targets '{' '.join(plan.targets)}'`, or allow compiling."
+        )
         raise _no_binary(order, request, refused, "compiling is off (OP_BUILDER_JIT=0).", fix)
     shipped = [verdict for verdict in refused if verdict.origin != search.CACHE]
     try:
@@ -98,4 +100,6 @@ def obtain(order: Order, request: Request, refused: Sequence[Verdict], failed: M
             return _attempt(order, request, failed, stamps)
         except Edited as edited:
             path, request = str(edited), Request(order.describe(None))
-    raise OpBuilderError(f"{path} changed during each of {_ATTEMPTS} builds. Load {request.plan.name!r} once it is still.")
+    raise OpBuilderError(
+        f"{path} changed during each of {_ATTEMPTS} builds. Load {request.plan.name!r} once it is still."
+    )

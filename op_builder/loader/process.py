@@ -26,7 +26,9 @@ class NotOpened(Exception):
     @property
     def advice(self) -> str:
         if "undefined symbol" in str(self):
-            return "\nA source, a library in libraries_args() or an op in depends() is missing. `c++filt` reads the name."
+            return (
+                "\nA source, a library in libraries_args() or an op in depends() is missing. `c++filt` reads the name."
+            )
         if "cannot open shared object" in str(self):
             return "\nPut that library's folder in LD_LIBRARY_PATH, or add -Wl,-rpath,FOLDER to extra_ldflags()."
         if "failed to map segment" in str(self):
@@ -77,7 +79,9 @@ def _check_sanitizer(plan: Plan) -> None:
     if "asan" in plan.modes and not hasattr(ctypes.CDLL(None), "__asan_init"):
         compiler = host.cxx()
         sanitizer = "libasan.so" if compiler.family == "gcc" else f"libclang_rt.asan-{os.uname().machine}.so"
-        found = (host.ask([*compiler.command, f"-print-file-name={name}"]).strip() for name in (sanitizer, "libstdc++.so"))
+        found = (
+            host.ask([*compiler.command, f"-print-file-name={name}"]).strip() for name in (sanitizer, "libstdc++.so")
+        )
         raise Unavailable(
             f"{plan.name!r} is built with AddressSanitizer, whose runtime must be loaded before Python. Run:\n"
             f"  LD_PRELOAD='{' '.join(found)}' ASAN_OPTIONS=detect_leaks=0:protect_shadow_gap=0 python ..."
@@ -86,7 +90,9 @@ def _check_sanitizer(plan: Plan) -> None:
 
 def _import(entry: Entry, plan: Plan) -> ModuleType:
     # pybind11 would return the earlier module of the same name, so each binary is given a package of its own.
-    spec = importlib.util.spec_from_file_location(f"_{entry.manifest.digest[:16]}.{entry.manifest.module}", entry.library)
+    spec = importlib.util.spec_from_file_location(
+        f"_{entry.manifest.digest[:16]}.{entry.manifest.module}", entry.library
+    )
     assert spec and spec.loader
     try:
         module = importlib.util.module_from_spec(spec)
@@ -115,7 +121,9 @@ def _open(entry: Entry, plan: Plan) -> Library:
 
 def open_library(entry: Entry, plan: Plan, is_shipped: bool, shares_symbols: bool) -> Library:
     digest = entry.manifest.digest
-    claims: list[tuple[str, ...]] = [(plan.module, how, n) for how, names in entry.manifest.registers.items() for n in names]
+    claims: list[tuple[str, ...]] = [
+        (plan.module, how, n) for how, names in entry.manifest.registers.items() for n in names
+    ]
     with lock:
         if digest not in _by_digest:
             _by_digest[digest] = _open(entry, plan)

@@ -105,7 +105,7 @@ def verdicts(order: Order, request: Request, failed: Mapping[str, str]) -> Itera
 
 def find(order: Order, request: Request, failed: Mapping[str, str]) -> tuple[Verdict | None, list[Verdict]]:
     """The first usable binary, and those that were refused before it."""
-    refused = []
+    refused: list[Verdict] = []
     for verdict in verdicts(order, request, failed):
         if not verdict.refusal:
             if verdict.origin != PREBUILT:
@@ -120,4 +120,6 @@ def near_misses(order: Order, request: Request, most: int = 5) -> list[Verdict]:
     keys = cache.recent_first(files.children(cache.path("ops", request.plan.name)))[: 4 * most]
     folders = [folder for key in keys for folder in cache.recent_first(files.children(key))[:1]]
     found = (judge(CACHE, folder, lambda built: refusal(order, request, built)) for folder in folders)
-    return [v for v in found if v.refusal and v.entry and v.entry.manifest.recipe["backend"] == request.plan.backend][:most]
+    return [v for v in found if v.refusal and v.entry and v.entry.manifest.recipe["backend"] == request.plan.backend][
+        :most
+    ]

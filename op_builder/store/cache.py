@@ -52,7 +52,9 @@ def mark_used(folder: str) -> None:
 def process_space() -> str:
     """Equal in two processes only if they can see each other's process ids."""
     with suppress(OSError):
-        return files.key_of(files.sha256(files.read("/proc/sys/kernel/random/boot_id")), os.stat("/proc/self/ns/pid")[1])
+        return files.key_of(
+            files.sha256(files.read("/proc/sys/kernel/random/boot_id")), os.stat("/proc/self/ns/pid")[1]
+        )
     return files.key_of(os.uname().nodename)
 
 

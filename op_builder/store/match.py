@@ -36,9 +36,9 @@ def other_op(manifest: Manifest, request: Request) -> str | None:
 
 
 def changed_input(inputs: Mapping[str, str | None], request: Request, shipped: bool) -> str | None:
-    """A shipped binary needs no sources, and knows the headers of the op-builder that built it."""
+    """A shipped binary needs no sources, and is not held to op-builder's headers or to those of the system."""
     for ref, built in inputs.items():
-        if shipped and ref.startswith(OURS + "/"):
+        if shipped and ref.startswith((f"{OURS}/", "/")):
             continue
         now = request.digest(ref)
         if now != built and not (shipped and now is None):

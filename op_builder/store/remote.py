@@ -29,7 +29,9 @@ def _bounded(doing: str, request: Request, work: Callable[[Any, str], T]) -> T |
     def run() -> None:
         try:
             filesystem, root = fsspec.core.url_to_fs(url)
-            outcome.set_result(work(filesystem, f"{root.rstrip('/')}/{manifest.FORMAT}/{request.plan.name}/{request.key}"))
+            outcome.set_result(
+                work(filesystem, f"{root.rstrip('/')}/{manifest.FORMAT}/{request.plan.name}/{request.key}")
+            )
         except Exception as error:  # each fsspec backend has errors of its own
             outcome.set_exception(error)
 

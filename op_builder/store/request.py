@@ -67,7 +67,6 @@ class Request:
         self.plan = plan
         self.accelerator = backend(plan.backend)
         self.recipe = recipe(plan)
-        self.abi = abi(plan)
         self._digests: dict[str, str | None] = {
             f"{GENERATED}/{name}": digest for name, digest in self.recipe.get("generated", {}).items()
         }
@@ -77,6 +76,10 @@ class Request:
             path = self.plan.path(ref)
             self._digests[ref] = files.digest(path) if path.startswith("/") else None
         return self._digests[ref]
+
+    @cached_property
+    def abi(self) -> dict[str, str]:
+        return abi(self.plan)
 
     @cached_property
     def local(self) -> dict[str, Any]:

@@ -1,0 +1,3 @@
+from op_builder.cli import main
+
+raise SystemExit(main())

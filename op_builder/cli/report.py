@@ -1,0 +1,115 @@
+"""`op-builder report`."""
+
+from __future__ import annotations
+
+import argparse
+import platform
+from collections.abc import Callable
+from typing import Any
+
+from op_builder.accelerator import BACKENDS, backend, cpu, get_accelerator, host, runtime, targets
+from op_builder.accelerator.base import Accelerator
+from op_builder.builders import describe
+from op_builder.builders.base import OpBuilder
+from op_builder.cli import cache, shared
+from op_builder.engines import commands, jobs, ninja
+from op_builder.errors import OpBuilderError
+
+
+def _or_problem(ask: Callable[[], Any]) -> Any:
+    """A report goes on past what is broken, since that is what it is for."""
+    try:
+        return ask()
+    except OpBuilderError as error:
+        return {"problem": str(error)}
+
+
+def _toolchain(accelerator: Accelerator) -> dict[str, Any]:
+    found = accelerator.toolchain()
+    compiler = found.device or found.host
+    passed_over = []
+    for place in accelerator.candidates():
+        if host.is_program(place.command[0]):
+            break
+        passed_over.append(f"{place.reason}: no {place.command[0]}")
+    return {"compiler": str(compiler), "chosen_by": compiler.reason, "root": found.root, "passed_over": passed_over}
+
+
+def _backend(accelerator: Accelerator) -> dict[str, Any]:
+    wanted = _or_problem(lambda: dict(zip(("list", "from"), targets.for_this_machine(accelerator, ()), strict=True)))
+    return {
+        "torch": accelerator.torch_runtime(),
+        "devices": accelerator.devices(),
+        "targets": wanted,
+        "toolchain": _or_problem(lambda: _toolchain(accelerator)),
+    }
+
+
+def _op(builder: OpBuilder) -> dict[str, str]:
+    known = _or_problem(builder._facts)
+    state = known.get("problem") or known["from"].replace("a compile", "not built yet")
+    return {"builder": describe.title(builder), "backend": builder._accelerator().name, "state": state}
+
+
+def _backend_lines(name: str, facts: dict[str, Any]) -> list[str]:
+    toolchain, wanted = facts["toolchain"], facts["targets"]
+    lines = [
+        f"{name}: devices {' '.join(facts['devices']) or 'none'}"
+        + f"; torch has {facts['torch']}" * bool(facts["torch"])
+    ]
+    if "problem" in toolchain:
+        is_relevant = facts["torch"] or facts["devices"] or not toolchain["problem"].startswith("no ")
+        details = toolchain["problem"].splitlines()[: None if is_relevant else 1]
+    else:
+        details = [f"{toolchain['compiler']}, chosen by {toolchain['chosen_by']}"]
+        details += [f"toolkit {toolchain['root']}"] * bool(toolchain["root"])
+        details += [f"passed over {place}" for place in toolchain["passed_over"]]
+        details.append(wanted.get("problem") or f"targets {' '.join(wanted['list'])} ({wanted['from']})")
+    if check := facts.get("check"):
+        details += f"check {'passed' if check['passed'] else 'FAILED'}: {check['result']}".splitlines()
+    return lines + [f"  {line}" for line in details]
+
+
+def report(arguments: argparse.Namespace) -> int:
+    """Show the backend, the toolchains and why each was chosen, the targets, the cache and each op's state."""
+    from op_builder.ops.bundled import BUILDERS
+
+    chosen = get_accelerator().name
+    backends = {name: _backend(backend(name)) for name in sorted(BACKENDS)}
+    present = [name for name in backends if name in ("cpu", chosen) or "problem" not in backends[name]["toolchain"]]
+    if arguments.check:
+        from op_builder.cli import check
+
+        for name in present:
+            backends[name]["check"] = dict(zip(("passed", "result"), check.run(backend(name)), strict=True))
+    builders = [shared.builder_named(name) for name in arguments.builders]
+    tools = {
+        "ninja": _or_problem(ninja.executable),
+        "launcher": _or_problem(lambda: " ".join(commands.launcher()) or "none"),
+        "jobs": _or_problem(lambda: jobs.limit("aten")),
+    }
+    facts: dict[str, Any] = {
+        "torch": runtime.torch_version(),
+        "python": platform.python_version(),
+        "cpu": cpu.description()["brand"],
+        "accelerator": chosen,
+        "backends": backends,
+        **tools,
+        "ops": [_op(each) for each in builders or BUILDERS if builders or each._accelerator().name in present],
+        "cache": _or_problem(cache.summary),
+    }
+    lines = [f"torch {facts['torch']}, Python {facts['python']}, {facts['cpu']}; the accelerator is {chosen}"]
+    lines += [line for name, each in backends.items() for line in _backend_lines(name, each)]
+    lines += [f"{name}: {value['problem'] if isinstance(value, dict) else value}" for name, value in tools.items()]
+    lines.append("cache " + (facts["cache"].get("problem") or cache.headline(facts["cache"])))
+    lines += ["", shared.table(("op", "backend", "state"), (list(each.values()) for each in facts["ops"]))]
+    shared.show(arguments, facts, "\n".join(lines))
+    return int(any(not each["check"]["passed"] for each in backends.values() if "check" in each))
+
+
+def add_to(commands: Any) -> None:
+    parser = shared.command(commands, "report", report)
+    parser.add_argument(
+        "builders", nargs="*", metavar="BUILDER", help=f"{shared.BUILDER_HELP}; by default, the bundled ops"
+    )
+    parser.add_argument("--check", action="store_true", help="compile, load and run a probe with each toolchain")

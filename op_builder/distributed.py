@@ -1,0 +1,147 @@
+"""One build for a whole job."""
+
+from __future__ import annotations
+
+import contextvars
+import os
+import threading
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor, wait
+from typing import Any, NamedTuple, TypeVar
+
+import torch.distributed as dist
+
+from op_builder import files, options
+from op_builder.builders import describe, shipping
+from op_builder.builders.base import OpBuilder
+from op_builder.engines import jobs
+from op_builder.engines.includes import Dependencies
+from op_builder.errors import OpBuilderError
+from op_builder.loader import resolve, search
+from op_builder.store import cache, manifest
+from op_builder.store.request import Request
+
+__all__ = ["load"]
+
+T = TypeVar("T")
+_BEAT_SECONDS = 0.1
+
+
+class _Standing(NamedTuple):
+    """Ranks of one `kind` can use the same binary."""
+
+    kind: str
+    has_binary: bool
+    # What it has is in its cache, and not from a wheel that the others lack.
+    can_send: bool
+    can_compile: bool
+
+
+def _gather(value: T, group: Any) -> list[T]:
+    values: list[Any] = [None] * dist.get_world_size(group)
+    dist.all_gather_object(values, value, group=group)
+    return values
+
+
+def _together(work: Callable[[], T], group: Any) -> T:
+    """Each rank does its work on a thread. Meanwhile all keep meeting, so no collective waits long enough to time out.
+
+    If any rank fails, all raise its error.
+    """
+    cancelled, context = threading.Event(), contextvars.copy_context()
+    context.run(jobs.cancelled.set, cancelled)
+    with ThreadPoolExecutor(1) as pool:
+        future = pool.submit(context.run, work)
+        try:
+            while True:
+                is_done = bool(wait([future], _BEAT_SECONDS).done)
+                error = future.exception() if is_done else None
+                states = _gather((is_done, _portable(error)), group)
+                for rank, (_, failure) in enumerate(states):
+                    if failure:
+                        raise type(failure)(f"rank {rank}: {failure}") from error
+                if all(done for done, _ in states):
+                    return future.result()
+                cancelled.wait(_BEAT_SECONDS * is_done)
+        finally:
+            cancelled.set()
+
+
+def _portable(error: BaseException | None) -> OpBuilderError | None:
+    """An error that can be pickled, and that says on which machine its log lies."""
+    if error is None:
+        return None
+    where = f" (on {os.uname().nodename})"
+    return type(error)(f"{error}{where}") if isinstance(error, OpBuilderError) else OpBuilderError(f"{error!r}{where}")
+
+
+def _standing(builder: OpBuilder) -> _Standing:
+    order = describe.order(builder)
+    request = Request(plan := order.describe(None))
+    found = search.find(order, request, {})[0]
+    if found and found.origin in (search.PREBUILT, search.BUNDLE):
+        return _Standing("", has_binary=True, can_send=False, can_compile=False)
+    dependencies, machine = Dependencies(request, (), {}), request.machine
+    headers = [dependencies.reach(source) for source in plan.sources]
+    system = machine.devices, sorted(machine.cpu_features), machine.glibc, machine.libstdcxx and machine.libstdcxx[0]
+    kind = files.key_of(request.key, headers, plan.targets, system)
+    can_send = bool(found and found.entry and os.path.exists(found.entry.library))
+    return _Standing(kind, bool(found), can_send, bool(options.jit and request.compilers))
+
+
+def _leader(standings: Sequence[_Standing], kind: str) -> int:
+    alike = [rank for rank, standing in enumerate(standings) if standing.kind == kind]
+    return max(alike, key=lambda rank: (standings[rank].can_send, standings[rank].can_compile))
+
+
+def _share(builder: OpBuilder, group: Any) -> None:
+    """Put the op's binary in the cache of each rank that has none."""
+    own, rank = _together(lambda: _standing(builder), group), dist.get_rank(group)
+    standings = _gather(own, group)
+    leaders = {each.kind: _leader(standings, each.kind) for each in standings if not each.has_binary}
+    if not leaders:
+        return
+    order = describe.order(builder)
+
+    def produce() -> tuple[bytes, bytes] | None:
+        if rank not in leaders.values():
+            return None
+        entry = resolve.entry(order._replace(takes_shipped=False))
+        return entry.manifest.encode(), files.read(entry.library)
+
+    produced, received = _together(produce, group), None
+    for kind, leader in leaders.items():
+        parcel = [produced if rank == leader else None]
+        dist.broadcast_object_list(parcel, group=group, group_src=leader)
+        if kind == own.kind and not own.has_binary and rank != leader:
+            received = parcel[0]
+
+    def install() -> None:
+        if received:
+            record, library = received
+            cache.install(
+                manifest.decode(record, manifest.entry_name(record)), library, Request(order.describe(None)).key
+            )
+
+    _together(install, group)
+
+
+def load(builder: OpBuilder, group: dist.ProcessGroup | None = None) -> Any:
+    """`builder.load()` as a collective, which every rank of `group` must call.
+
+    One rank compiles for each kind of machine, and the others receive the binary: they need no shared filesystem and
+    no compiler. A failure on any rank is raised on all. Without a process group, this is a plain `load()`.
+
+    >>> ops = op_builder.distributed.load(Axpy())
+    """
+    if not dist.is_available() or not dist.is_initialized():
+        return builder.load()
+    if dist.get_rank(group) < 0:
+        raise OpBuilderError(
+            f"rank {dist.get_rank()} is not in the group, and must not call distributed.load() for it."
+        )
+    for needed in shipping.with_dependencies([builder]):
+        _share(needed, group)
+    # Without compiling, the binary that came is taken although this rank's compiler differs from its builder's.
+    with options.override(jit=False):
+        return _together(builder.load, group)

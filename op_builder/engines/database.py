@@ -1,0 +1,32 @@
+"""`compile_commands.json`, for clangd and the like."""
+
+from __future__ import annotations
+
+import os
+from typing import Any
+
+from op_builder import files
+from op_builder.engines import diagnosis, setting
+from op_builder.engines.supervisor import Failed, Supervisor
+from op_builder.store import cache
+from op_builder.store.request import Request
+
+
+def compile_commands(request: Request) -> list[dict[str, Any]]:
+    """The commands name the real sources, and run in the cache's folder that has the generated ones."""
+    plan = request.plan
+    with cache.workspace() as workspace:
+        notes = files.cache_folder("notes", plan.name, request.key)
+        supervisor = Supervisor(f"asking torch about {plan.name}", workspace, os.path.join(notes, "build.log"))
+        try:
+            made = setting.commands(plan, setting.toolchain(plan), supervisor)
+        except Failed as failure:
+            raise diagnosis.explain(plan, failure, supervisor.log, []) from None
+        made.workspace = notes
+        setting.write_generated(plan, notes)
+        refs = [ref for ref in plan.sources if made.toolchain.device or not made.is_device(ref)]
+        return [
+            {"directory": notes, "file": path, "arguments": [*made.compiler(ref, "."), "-c", path]}
+            for ref in refs
+            for path in [os.path.join(notes, plan.path(ref))]
+        ]

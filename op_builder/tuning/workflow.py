@@ -1,0 +1,95 @@
+"""Collecting a log, and training a heuristic on it."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from op_builder import console, files
+from op_builder.builders import describe, serving
+from op_builder.builders.base import OpBuilder, StrPath
+from op_builder.errors import OpBuilderError, Unavailable
+from op_builder.tuning import features, tables
+from op_builder.tuning.space import Space
+from op_builder.tuning.tuner import Tuner, device_of
+
+
+def tuner_of(builder: OpBuilder) -> Tuner:
+    if not isinstance(builder._tuner, Tuner):
+        raise OpBuilderError(f"{describe.title(builder)} has no variants. Decorate it with tuning.autotune.")
+    return builder._tuner
+
+
+def _examples(builder: OpBuilder, space: Space) -> tuple[Iterable[Sequence[Any]], int]:
+    """The declared calls, and how many they are. They are made twice, since all at once may not fit in memory."""
+    device = device_of(builder)
+    if not space.examples:
+        raise OpBuilderError(f"there are no calls of {space.op} to measure. Give autotune its `examples`.")
+    if not device:
+        raise Unavailable(f"measuring {space.op} needs a {builder._accelerator().name} device, and none is visible.")
+    return space.examples(device), sum(1 for _ in space.examples(device))
+
+
+def collect(builder: OpBuilder, log: StrPath, calls: Iterable[Sequence[Any]] | None = None) -> None:
+    """Time each variant on each call's arguments, append the times to `log`, and store the winners.
+
+    >>> tuning.collect(Scale(), "scale.csv", [(torch.randn(2**n, device="cuda"), 2.0) for n in range(8, 28)])
+    """
+    from op_builder.binding.autograd import tensors_in
+    from op_builder.tuning import log as logs
+
+    tuner = tuner_of(builder)
+    space = tuner.space
+    calls, total = _examples(builder, space) if calls is None else (calls := list(calls), len(calls))
+    operator = next(each for each in serving.load_kernels(builder, True) if each.signature.name == space.op)
+    library = serving.open_library(builder)
+    router = library and tuner.router(builder, operator, library.entry.manifest)
+    assert router
+    with console.progress(f"measuring {space.op}") as show:
+        for done, call in enumerate(calls):
+            show(done, total)
+            values = operator.signature.values(tuple(call), {})
+            context = features.context_of(space.features(*values))
+            head = {**router.hardware(tensors_in(values)[0].device), "name": space.op, "choices": list(space.choices)}
+            metadata = logs.metadata_for({**head, "backend": builder._accelerator().name}, context)
+            if not done and os.path.exists(log) and os.path.getsize(log):  # before any time is spent
+                logs.check_alike(os.fspath(log), logs.read(os.fspath(log)).metadata, metadata)
+            results = operator.allocate(values) if operator.signature.results else ()
+            logs.append(os.fspath(log), metadata, context, router.measure([*values, *results], context))
+
+
+def train(builder: OpBuilder | None, *logs: StrPath, output: StrPath | None = None) -> dict[str, Any]:
+    """Fit a heuristic to logs of one op on one kind of hardware, and return it. Its `report` has the regret.
+
+    It is saved to `output`, or else in the cache, where the builder finds it. A log without a builder, such as one of
+    torch's AutoHeuristic, takes None. Training needs no GPU.
+
+    >>> tuning.train(Scale(), "scale.csv")["report"]["regret"]
+    0.012
+    """
+    from op_builder.tuning import learn
+    from op_builder.tuning import log as reading
+
+    if not logs:
+        raise OpBuilderError("train() needs a log. Make one with tuning.collect() or `op-builder tune`.")
+    space = tuner_of(builder).space if builder else None
+    read = {os.fspath(path): reading.read(os.fspath(path)) for path in logs}
+    first = next(iter(read.values())).metadata
+    for path, log in read.items():
+        if space:
+            reading.check_alike(path, log.metadata, {"name": space.op, "choices": list(space.choices)})
+        reading.check_alike(path, log.metadata, first)
+    shapes = learn.shapes_in([row for log in read.values() for row in log.rows])
+    derived = space.derived if space else ()
+    if space and space.precondition:
+        shapes = [shape for shape in shapes if space.precondition(features.extended(shape.context, derived))]
+    hardware = {field: first[field] for field in ("device", "device_capa", "shared_memory") if field in first}
+    head = {"name": first["name"], "backend": first.get("backend"), "hardware": hardware}
+    table = {**head, **learn.fit(shapes, space.default if space else None, derived)}
+    if output:
+        tables.write(os.fspath(output), table)
+    elif builder:
+        files.cache_folder("tuning")
+        tables.write(tables.own_path(builder, "heuristic", head), table)
+    return table

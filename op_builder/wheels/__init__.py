@@ -1,0 +1,1 @@
+"""Prebuilt ops in wheels."""
