@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from op_builder.accelerator import host, runtime
 from op_builder.accelerator.host import Compiler, Located
 from op_builder.errors import Unavailable
+from op_builder.record import Record
 
 Targets = tuple[str, ...]
 
 
-class Toolchain(NamedTuple):
+class Toolchain(Record):
     """The compilers that build an op. `device` and `root` are None for the CPU."""
 
     host: Compiler
@@ -165,6 +166,10 @@ class Accelerator:
 
     def runtime_libraries(self, toolchain: Toolchain, aten: bool, dlink: bool) -> list[str]:
         return []
+
+    def finished(self, library: bytes, flags: Sequence[str]) -> bytes:
+        """The library as it is stored, given what the linker made and the author's device and link flags."""
+        return library
 
 
 def homes(*variables: str) -> Iterator[tuple[str, str]]:

@@ -25,8 +25,15 @@ _ALIASES = {"x86-64": "baseline", "portable": "baseline", "neon": "baseline", "x
 _ALIASES |= {"x86-64-v4": "avx512", "avx-512": "avx512"}
 # The kernel's names for features, where they are not those of the compiler's macros.
 _KERNEL_NAMES = {
-    "sse3": "pni", "bmi": "bmi1", "lzcnt": "abm", "sha": "shani", "pclmul": "pclmulqdq", "rdrnd": "rdrand",
-    "dotprod": "asimddp", "fp16vectorarithmetic": "asimdhp", "matmulint8": "i8mm",
+    "sse3": "pni",
+    "bmi": "bmi1",
+    "lzcnt": "abm",
+    "sha": "shani",
+    "pclmul": "pclmulqdq",
+    "rdrnd": "rdrand",
+    "dotprod": "asimddp",
+    "fp16vectorarithmetic": "asimdhp",
+    "matmulint8": "i8mm",
 }
 _FEATURE_MACRO = (
     r"__(S?SSE[34]\w*|AVX\w*|AMX_\w+|FMA4?|F16C|BMI2?|POPCNT|LZCNT|MOVBE|V?AES|GFNI|SHA|V?PCLMUL\w*|ADX|RDRND)__"
@@ -35,8 +42,8 @@ _FEATURE_MACRO = (
 
 
 def _kernel_line(*labels: str) -> str:
-    with suppress(OSError), open("/proc/cpuinfo", encoding="ascii", errors="replace") as lines:
-        for line in lines:
+    with suppress(OSError), open("/proc/cpuinfo", "rb") as lines:
+        for line in map(os.fsdecode, lines):
             if line.startswith(labels):
                 return line.partition(":")[2].strip()
     return ""
@@ -58,8 +65,8 @@ def description() -> dict[str, Any]:
 @cache
 def features() -> frozenset[str]:
     """This CPU's features, without underscores. The kernel's list comes first, as a hit may start no process."""
-    flags = _kernel_line("flags", "Features").split() or description()["flags"]
-    return frozenset(flag.replace("_", "") for flag in flags)
+    flags = _kernel_line("flags", "Features") or " ".join(description()["flags"])
+    return frozenset(flags.replace("_", "").split())
 
 
 def is_native(flags: Iterable[str]) -> bool:

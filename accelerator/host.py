@@ -7,10 +7,11 @@ import re
 import shlex
 import shutil
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from op_builder import files
 from op_builder.errors import OpBuilderError, Unavailable
+from op_builder.record import Record
 
 MODE_FLAGS = {
     "debug": ["-g", "-O0"],
@@ -24,12 +25,12 @@ SEARCH_VARIABLES = ("CPATH", "CPLUS_INCLUDE_PATH", "C_INCLUDE_PATH")
 _PROBE_SECONDS = 60
 
 
-class Located(NamedTuple):
+class Located(Record):
     command: tuple[str, ...]
     reason: str
 
 
-class Compiler(NamedTuple):
+class Compiler(Record):
     command: tuple[str, ...]
     reason: str
     family: str

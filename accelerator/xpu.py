@@ -135,5 +135,15 @@ class XPU(Accelerator):
     def runtime_libraries(self, toolchain: Toolchain, aten: bool, dlink: bool) -> list[str]:
         return host.run_path(toolchain.library_dirs)
 
+    def finished(self, library: bytes, flags: Sequence[str]) -> bytes:
+        from op_builder.accelerator import sycl_names
+
+        if "--offload-compress" in flags:
+            raise Unavailable(
+                "--offload-compress hides the names of SYCL kernels, which op-builder must change so that an edited "
+                "op does not run its earlier code. Drop the flag."
+            )
+        return sycl_names.made_unique(library)
+
 
 ACCELERATOR = XPU()

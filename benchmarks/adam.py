@@ -61,7 +61,9 @@ def steps(device: str) -> list[Result]:
         took = medians(15, **timings)
         peer = min(("torch", "DeepSpeed"), key=took.__getitem__)
         what = f"Adam step, {count:,} × {size:,} {str(dtype)[6:]}"
-        results.append(Result(what, took["ours"], took[peer], "ms", peer, None if (device, target) == ("cpu", 2) else target))
+        results.append(
+            Result(what, took["ours"], took[peer], "ms", peer, None if (device, target) == ("cpu", 2) else target)
+        )
         if device == "cuda" and (count, dtype) == (large[0], torch.float32):
             source, copy = torch.randn(2, count * size * 7 // 2, device=device)  # the 28 bytes a value of a step
             floor = medians(5, copy=partial(_wall_ms, partial(copy.copy_, source), device, times))["copy"]

@@ -28,7 +28,9 @@ def main(output: str, *saved: str) -> None:
         labels = [f"{each.what} / {each.peer_name.replace('`', '')}" for each in results]
         colours = ["tab:blue" if each.ratio >= 1 else "tab:orange" for each in results]
         bars = axes.barh(labels, [each.ratio - 1 for each in results], left=1, color=colours)
-        axes.bar_label(bars, [f"{each.ratio:,.{2 if each.ratio < 10 else 0}f}×" for each in results], fontsize=7, padding=2)
+        axes.bar_label(
+            bars, [f"{each.ratio:,.{2 if each.ratio < 10 else 0}f}×" for each in results], fontsize=7, padding=2
+        )
         axes.set(xscale="log", xlim=(0.01, 10_000), ylim=(len(results) - 0.3, -0.7))
         axes.set_title(machine, fontsize=9)
         axes.tick_params(labelsize=7)

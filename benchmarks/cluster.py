@@ -55,16 +55,22 @@ def load_many(folder: str) -> float:
 
 def _stampede(top: Path) -> Iterator[Result]:
     (top / "ready").mkdir()
-    start = partial(subprocess.Popen, env=environment(top / "one"), stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
+    start = partial(
+        subprocess.Popen, env=environment(top / "one"), stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True
+    )
     outputs = [each.communicate() for each in [start(command(load_with_others, top / "ready", 16)) for _ in range(16)]]
     published = next((top / "one").glob("*/*/ops/axpy/*/*/manifest.json")).stat().st_mtime
-    yield Result("16 processes, one empty cache", sum("r: building" in err for _, err in outputs), 1, "builds", "the limit", 1)
+    yield Result(
+        "16 processes, one empty cache", sum("r: building" in err for _, err in outputs), 1, "builds", "the limit", 1
+    )
     last = max(json.loads(out) for out, _ in outputs) - published
     yield Result("the last of them has loaded, after the build", last, 0.5, "s", "the limit", 1)
 
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--no-python"]
     env = environment(top / "ranks", GLOO_SOCKET_IFNAME="lo")
-    done = subprocess.run([*torchrun, "--nproc-per-node=8", *command(load_as_rank)], env=env, capture_output=True, check=True)
+    done = subprocess.run(
+        [*torchrun, "--nproc-per-node=8", *command(load_as_rank)], env=env, capture_output=True, check=True
+    )
     yield Result("8 ranks with separate caches", done.stderr.count(b"r: building"), 1, "builds", "the limit", 1)
 
 
@@ -87,7 +93,11 @@ def _large_cache(top: Path) -> Iterator[Result]:
         key = next((top / str(count)).glob("*/*/ops/axpy/*"))
         for index in range(count - 1):  # as if the op had been edited that often
             shutil.copytree(key, key.with_name(f"{index:024x}"), copy_function=os.link)
-    took = medians(9, few=partial(load_seconds, top / "10", "kernel", "cpu"), many=partial(load_seconds, top / "10000", "kernel", "cpu"))
+    took = medians(
+        9,
+        few=partial(load_seconds, top / "10", "kernel", "cpu"),
+        many=partial(load_seconds, top / "10000", "kernel", "cpu"),
+    )
     yield Result("warm, 10,000 entries", 1000 * took["many"], 1000 * took["few"], "ms", "10 entries", 1 / 1.2)
 
 
@@ -102,7 +112,9 @@ def _large_op(top: Path) -> Iterator[Result]:
         measures[f"files{count}"] = partial(in_new_process, load_many, folder, env=environment(top / "large"))
     medians(1, **measures)
     took = medians(5, **measures)
-    yield Result("warm, an op of 1,000 files", 1000 * took["files1000"], 1000 * took["files100"], "ms", "100 files", 0.1)
+    yield Result(
+        "warm, an op of 1,000 files", 1000 * took["files1000"], 1000 * took["files100"], "ms", "100 files", 0.1
+    )
 
 
 def run(device: str, quick: bool) -> Iterator[Result]:

@@ -33,7 +33,9 @@ class Result(NamedTuple):
         return self.peer / self.ours if self.ours else float("inf")
 
     def row(self) -> str:
-        verdict = "" if self.target is None else f"{self.target:.3g}×, {'met' if self.ratio >= self.target else 'MISSED'}"
+        verdict = (
+            "" if self.target is None else f"{self.target:.3g}×, {'met' if self.ratio >= self.target else 'MISSED'}"
+        )
         ours, peer = (f"{value:,.0f}" if value >= 100 else f"{value:.3g}" for value in (self.ours, self.peer))
         return f"| {self.what} | {ours} {self.unit} | {self.peer_name} | {peer} {self.unit} | {self.ratio:.3g}× | {verdict} |"
 
@@ -59,7 +61,9 @@ def environment(cache: Path, **more: str) -> dict[str, str]:
 
 
 def command(function: Callable[..., Any], *args: object) -> list[str]:
-    call = f"import json, sys, torch, {function.__module__} as m; print(json.dumps(m.{function.__name__}(*sys.argv[1:])))"
+    call = (
+        f"import json, sys, torch, {function.__module__} as m; print(json.dumps(m.{function.__name__}(*sys.argv[1:])))"
+    )
     return [sys.executable, "-c", call, *map(str, args)]
 
 

@@ -78,7 +78,11 @@ def stable(device: str) -> Any:
         NAME, STABLE_ABI = "stable_axpy", True
 
         def generated_sources(self) -> dict[str, str]:
-            return {"a.cu": _STABLE_CUDA} if device == "cuda" else {"a.cpp": (_EXAMPLES / "stable_op/axpy.cpp").read_text()}
+            return (
+                {"a.cu": _STABLE_CUDA}
+                if device == "cuda"
+                else {"a.cpp": (_EXAMPLES / "stable_op/axpy.cpp").read_text()}
+            )
 
     return Axpy().load()
 

@@ -67,7 +67,9 @@ def _rebuild(top: Path, device: str) -> Iterator[Result]:
 
     took = medians(5, ours=ours, bare=partial(_bare, source, device))
     target = took["bare"] / (1.3 * took["bare"] + 0.1)
-    yield Result("kernel op, rebuild after an edit", took["ours"], took["bare"], "s", "bare compiler and linker", target)
+    yield Result(
+        "kernel op, rebuild after an edit", took["ours"], took["bare"], "s", "bare compiler and linker", target
+    )
 
 
 def _prebuilt(top: Path, device: str) -> None:
@@ -84,7 +86,9 @@ def run(device: str, quick: bool) -> Iterator[Result]:
         for loader in ("kernel", "tvm_ffi", "stable"):  # compiled Python files, and the page cache
             _cold(top, loader, device)
         cold = medians(3 if quick else 5, **{name: partial(_cold, top, name, device) for name in ("kernel", "tvm_ffi")})
-        cold |= medians(1 if quick else 3, **{name: partial(_cold, top, name, device) for name in ("aten", "cpp_extension")})
+        cold |= medians(
+            1 if quick else 3, **{name: partial(_cold, top, name, device) for name in ("aten", "cpp_extension")}
+        )
         by_torch, by_tvm = (25, 2) if device == "cpu" else (15, 3)
         yield Result("kernel op, cold", cold["kernel"], cold["cpp_extension"], "s", "cpp_extension", by_torch)
         yield Result("kernel op, cold", cold["kernel"], cold["tvm_ffi"], "s", "apache-tvm-ffi", by_tvm)

@@ -63,7 +63,9 @@ def _heuristic() -> Iterator[Result]:
         ("the shipped heuristic", lambda context: picks[str(context)], 1 / 1.03),
         (f"the best single variant ({single})", lambda context: single, None),
     ):
-        yield Result(f"{what}, 40 new shapes", 100 * (1 + learn.regret(shapes, choose)), 100, "%", "the best variant", target)
+        yield Result(
+            f"{what}, 40 new shapes", 100 * (1 + learn.regret(shapes, choose)), 100, "%", "the best variant", target
+        )
 
 
 def tune_once() -> float:
@@ -85,7 +87,9 @@ def run(device: str, quick: bool) -> Iterator[Result]:
         for (rows, width), dtype in itertools.product(((16, 4096), (2048, 4096)), (torch.float32, torch.bfloat16)):
             x, weight = _inputs(rows, width, device, dtype)
             norms = {"ours": ops.rms_norm, "peer": _torch_norm}
-            took = medians(3, **{name: partial(median_ms, partial(norm, x, weight), x.device) for name, norm in norms.items()})
+            took = medians(
+                3, **{name: partial(median_ms, partial(norm, x, weight), x.device) for name, norm in norms.items()}
+            )
             what = f"rms_norm, {rows:,} × {width:,} {str(dtype)[6:]}"
             yield Result(what, 1000 * took["ours"], 1000 * took["peer"], "µs", "torch, eager", 2)
     x, weight = _inputs(16, 4096, device)

@@ -30,7 +30,12 @@ def server(folder: Path) -> Iterator[dict[str, str]]:
     names = [f"-{service}.port{kind}" for service in _SERVICES for kind in ("", ".grpc")]
     ports = dict(zip(names, _free_ports(len(names)), strict=True))
     command = ["weed", "server", "-s3", "-ip=127.0.0.1", "-ip.bind=127.0.0.1", f"-dir={folder}"]
-    command += [f"-s3.config={folder / 's3.json'}", "-master.volumeSizeLimitMB=64", "-master.telemetry=false"]
+    command += [
+        f"-s3.config={folder / 's3.json'}",
+        "-master.volumeSizeLimitMB=64",
+        "-master.telemetry=false",
+        "-s3.port.iceberg=0",
+    ]
     command += [f"{name}={port}" for name, port in ports.items()]
     endpoint = f"http://127.0.0.1:{ports['-s3.port']}"
     with (folder / "log").open("w") as log, subprocess.Popen(command, cwd=folder, stdout=log, stderr=log) as process:

@@ -75,7 +75,9 @@ def _work(folder: Path, seed: int, locks: bool) -> None:
                 found, before = torch.zeros(2, dtype=torch.int64), [_version(folder, name) for name in _TEMPLATES]
                 op_builder.load("soak", folder / "op.cpp", schemas=["versions(Tensor(a!) out) -> ()"]).versions(found)
                 after = [_version(folder, name) for name in _TEMPLATES]
-                is_current = all(low <= got <= high for low, got, high in zip(before, found.tolist(), after, strict=True))
+                is_current = all(
+                    low <= got <= high for low, got, high in zip(before, found.tolist(), after, strict=True)
+                )
                 _record(folder, "load" if is_current else f"STALE: got {found.tolist()} between {before} and {after}")
         except Exception:
             _record(folder, f"ERROR: {traceback.format_exc()}")

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterable, Mapping
-from typing import Literal, NamedTuple
+from typing import Literal
 
 from op_builder.accelerator.base import Targets
 from op_builder.accelerator.targets import Origin
+from op_builder.record import Record
 
 Kind = Literal["aten", "stable", "kernel"]
 
@@ -20,7 +21,7 @@ FILE_FLAGS = ("-include", "-imacros")
 LINK_INPUTS = (".a", ".o")
 
 
-class Plan(NamedTuple):
+class Plan(Record):
     """Files are named by *refs* such as `source0/axpy.cu`: a label from `folders`, then a relative path.
 
     Refs are the same in every checkout, which keeps paths out of an op's identity.

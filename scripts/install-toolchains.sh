@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Installs what the ROCm, SYCL and S3 tests need into one folder, from conda-forge and PyPI. No GPU is needed.
+# Installs what the tests marked `toolchains` need into one folder, from conda-forge and PyPI. No GPU is needed.
 # Usage: scripts/install-toolchains.sh FOLDER [PYTHON], then `source FOLDER/env.sh`. It needs micromamba and 6 GB.
 set -euo pipefail
 mkdir -p "$1"
@@ -39,7 +39,15 @@ install_rocm() {
 
 install_s3() { conda "$top/s3" seaweedfs; }
 
-for part in sycl mkl rocm s3; do
+# Another Python with another torch, for a wheel that must run on both.
+install_other() { conda "$top/other" python=3.12 'pytorch-cpu>=2.10,<2.13'; }
+
+# Intel's extension for torch 2.8, which must do no harm beside any other.
+install_ipex() {
+  "$python" -m pip install --quiet --no-deps --no-compile --target "$top/ipex" intel-extension-for-pytorch==2.8.0
+}
+
+for part in sycl mkl rocm s3 other ipex; do
   if [ ! -e "$top/$part/.complete" ]; then
     rm -rf "${top:?}/$part"
     "install_$part"
@@ -48,5 +56,6 @@ for part in sycl mkl rocm s3; do
 done
 
 printf 'export %s=%q\n' SYCL_HOME "$top/sycl" MKLROOT "$top/mkl" ROCM_HOME "$top/rocm" \
-  OCL_ICD_FILENAMES "$top/sycl/lib/intel-ocl-cpu/libintelocl.so" >"$top/env.sh"
+  OCL_ICD_FILENAMES "$top/sycl/lib/intel-ocl-cpu/libintelocl.so" \
+  OTHER_PYTHON "$top/other/bin/python" IPEX_FOLDER "$top/ipex" >"$top/env.sh"
 printf 'export PATH="$PATH":%q\n' "$top/s3/bin" >>"$top/env.sh"

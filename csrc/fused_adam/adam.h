@@ -21,12 +21,22 @@ struct Tensor {
   float step_size, root_correction;
 };
 
-OP_BUILDER_HOST_DEVICE inline float updated(float param, float grad, float& mean, float& square, const Rates& rates,
-                                            float step_size, float root_correction) {
-  grad += rates.gradient_decay * param;
+OP_BUILDER_HOST_DEVICE inline float root(float value) { return __builtin_sqrtf(value); }
+
+template <class Vector>
+inline Vector root(Vector values) {
+  for (unsigned lane = 0; lane < sizeof values / sizeof(float); ++lane) values[lane] = __builtin_sqrtf(values[lane]);
+  return values;
+}
+
+// V is float, or a vector of floats. Returns the new parameter.
+template <class V, class Value>
+OP_BUILDER_HOST_DEVICE inline V updated(Value old_param, Value raw_grad, V& mean, V& square, const Rates& rates,
+                                        float step_size, float root_correction) {
+  const V param = old_param, grad = V(raw_grad) + rates.gradient_decay * param;
   mean += rates.one_less_beta1 * (grad - mean);
   square = rates.beta2 * square + rates.one_less_beta2 * grad * grad;
-  const float change = step_size * mean / (__builtin_sqrtf(square) * root_correction + rates.eps);
+  const V change = step_size * mean / (root(square) * root_correction + rates.eps);
   return param - (rates.weight_decay * param + change);
 }
 

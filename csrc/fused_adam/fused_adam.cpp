@@ -1,3 +1,4 @@
+#include "../common/cpu.h"
 #include "adam.h"
 
 namespace {
@@ -7,8 +8,15 @@ constexpr int kChunk = 4096, kChunksPerTask = 8;
 template <class T>
 void update(const adam::Tensor<T> tensor, int64_t begin, const adam::Rates rates) {
   const int64_t end = begin + kChunk < tensor.size ? begin + kChunk : tensor.size;
-#pragma omp simd
-  for (int64_t i = begin; i < end; ++i) {
+  int64_t i = begin;
+  for (; i + cpu::kLanes <= end; i += cpu::kLanes) {
+    cpu::Floats mean = cpu::load(tensor.mean + i), square = cpu::load(tensor.square + i);
+    cpu::store(tensor.param + i, adam::updated(cpu::load(tensor.param + i), cpu::load(tensor.grad + i), mean, square,
+                                               rates, tensor.step_size, tensor.root_correction));
+    cpu::store(tensor.mean + i, mean);
+    cpu::store(tensor.square + i, square);
+  }
+  for (; i < end; ++i) {
     tensor.param[i] = adam::updated(tensor.param[i], tensor.grad[i], tensor.mean[i], tensor.square[i], rates,
                                     tensor.step_size, tensor.root_correction);
   }

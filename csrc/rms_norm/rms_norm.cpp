@@ -1,24 +1,28 @@
 // Tuned: GRAIN, the fewest values that are worth a thread.
+#include "../common/cpu.h"
 #include "rows.h"
 
 namespace {
 
 template <class T>
 void normalize(const T* x, const T* weight, T* out, int64_t width, float eps) {
-  // Many sums side by side hide the adder's latency, and keep a long row's rounding error small.
-  constexpr int kLanes = 64;
-  float sums[kLanes] = {}, squares = 0;
-  int64_t done = 0;
-  for (; done + kLanes <= width; done += kLanes) {
-#pragma omp simd
-    for (int lane = 0; lane < kLanes; ++lane) sums[lane] += float(x[done + lane]) * float(x[done + lane]);
+  using cpu::kLanes;
+  // Several sums side by side hide the adder's latency, and keep a long row's rounding error small.
+  cpu::Floats sums[4] = {};
+  int64_t i = 0;
+  for (; i + 4 * kLanes <= width; i += 4 * kLanes) {
+    for (int part = 0; part < 4; ++part) {
+      const cpu::Floats values = cpu::load(x + i + part * kLanes);
+      sums[part] += values * values;
+    }
   }
-  for (; done < width; ++done) squares += float(x[done]) * float(x[done]);
-#pragma omp simd reduction(+ : squares)
-  for (int lane = 0; lane < kLanes; ++lane) squares += sums[lane];
+  const cpu::Floats sum = sums[0] + sums[1] + sums[2] + sums[3];
+  float squares = 0;
+  for (int lane = 0; lane < kLanes; ++lane) squares += sum[lane];
+  for (; i < width; ++i) squares += float(x[i]) * float(x[i]);
   const float scale = 1 / __builtin_sqrtf(squares / width + eps);
-#pragma omp simd
-  for (int64_t i = 0; i < width; ++i) out[i] = x[i] * scale * weight[i];
+  for (i = 0; i + kLanes <= width; i += kLanes) cpu::store(out + i, cpu::load(x + i) * scale * cpu::load(weight + i));
+  for (; i < width; ++i) out[i] = x[i] * scale * weight[i];
 }
 
 }  // namespace

@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 import threading
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
 
 import torch
 
@@ -13,9 +12,10 @@ from op_builder import files
 from op_builder.binding.operator import Operator
 from op_builder.binding.schema import Signature
 from op_builder.errors import OpBuilderError, RestartRequired
+from op_builder.record import Record
 
 
-class Owner(NamedTuple):
+class Owner(Record):
     """What stays the same when a builder's sources, or its class in a notebook, are edited."""
 
     package: str

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping
 from functools import cache
-from typing import Any, NamedTuple
+from typing import Any
 
 from op_builder.accelerator import runtime
 from op_builder.errors import OpBuilderError, Unavailable
+from op_builder.record import Record
 
 # Each type of a schema, as torch prints it once parsed, with its spelling in a schema, in C++ and in Python.
 TYPES = {
@@ -26,7 +27,7 @@ TYPES = {
 _REAL_TYPES = {"Tensor", "int", "SymInt", "float", "bool"}
 
 
-class Argument(NamedTuple):
+class Argument(Record):
     name: str
     type: str
     mutated: bool = False
@@ -45,7 +46,7 @@ class Argument(NamedTuple):
         return f"{spelling} {self.name}" + (f"={self.default}" if self.has_default else "")
 
 
-class Signature(NamedTuple):
+class Signature(Record):
     name: str
     arguments: tuple[Argument, ...]
     results: int

@@ -52,7 +52,9 @@ def main(class_name: str, device_suffix: str, limited_api: str, ninja: str) -> N
     # This ninja builds nothing. The real one is asked for the commands afterwards.
     Path("ninja").write_text("#!/bin/sh\necho 1.11.0\n")
     Path("ninja").chmod(0o755)
-    os.environ["PATH"] = os.getcwd() + os.pathsep + os.environ.get("PATH", "")
+    os.environ["PATH"] = (
+        f"/proc/{os.getpid()}/cwd:{os.environ.get('PATH', '')}"  # the folder's own name may hold a colon
+    )
     if class_name == "SyclExtension":
         cpp_extension.SYCL_HOME = os.environ["SYCL_HOME"]  # torch looks for it only if it has XPU support
 

@@ -216,7 +216,11 @@ class _Build:
         return needs
 
     def publish(self, units: Sequence[Unit], inputs: Inputs) -> Entry:
-        plan, request, library = self.plan, self.request, files.read(self.path(_LIBRARY))
+        plan, request, linked = self.plan, self.request, files.read(self.path(_LIBRARY))
+        flags = [*plan.device_flags, *plan.dlink_flags, *plan.link_flags, *plan.aot_flags]
+        if (library := request.accelerator.finished(linked, flags)) is not linked:
+            with open(self.path(_LIBRARY), "wb") as file:
+                file.write(library)
         is_static = plan.kind != "kernel"
         manifest = Manifest(
             name=plan.name,

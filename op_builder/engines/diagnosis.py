@@ -22,7 +22,7 @@ _PACKAGES = {
         "nvidia-cusparse, nvidia-cublas and the like"
     ),
     r"nv/target|cub/\S+|thrust/\S+": "CUDA's CCCL headers (`pip install nvidia-cuda-cccl`), or rocThrust under ROCm",
-    r"libaio\.h|-laio": "libaio: `apt install libaio-dev` or `dnf install libaio-devel`",
+    r"libaio\.h|-laio\w*": "libaio: `apt install libaio-dev` or `dnf install libaio-devel`",
     r"omp\.h|-lomp": "OpenMP: `apt install libomp-dev`",
     r"oneapi/mkl\S*|-lmkl\w*": "oneMKL (`pip install mkl-devel-dpcpp`), and set MKLROOT",
     r"numa\.h|-lnuma": "libnuma: `apt install libnuma-dev` or `dnf install numactl-devel`",

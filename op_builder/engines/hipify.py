@@ -22,7 +22,9 @@ def translate(texts: Mapping[str, bytes], supervisor: Supervisor) -> None:
     """Write `copy_of(path)` for each file. hipify sees them under bare numbers, so it renames nothing."""
     folder = os.path.join(supervisor.workspace, "hipify")
     for number, original in enumerate(texts.values()):
-        files.write(os.path.join(folder, f"{number}.cu"), original.decode("utf-8-sig", "replace").replace(_LAUNCH, _HIDDEN))
+        files.write(
+            os.path.join(folder, f"{number}.cu"), original.decode("utf-8-sig", "replace").replace(_LAUNCH, _HIDDEN)
+        )
     supervisor.run_worker("hipify_worker", folder, [], {})
     for number, (path, original) in enumerate(texts.items()):
         text = files.read(os.path.join(folder, f"{number}.hip")).decode().replace(_HIDDEN, _LAUNCH)

@@ -19,9 +19,7 @@ from op_builder.store.request import Request
 
 _COMMENT = rb"//(?:\\\r?\n|[^\n])*\n|/\*(?:[^*]|\*(?!/))*\*/"
 _HEADERS = rb"torch/(?:extension|torch|all|script|types|python)\.h|ATen/ATen\.h"
-_FIRST = re.compile(
-    rb"(?:\xef\xbb\xbf)?(?:\s|%s)*#[ \t]*include[ \t]*<(%s)>" % (_COMMENT, _HEADERS)
-)
+_FIRST = re.compile(rb"(?:\xef\xbb\xbf)?(?:\s|%s)*#[ \t]*include[ \t]*<(%s)>" % (_COMMENT, _HEADERS))
 _SOURCE = os.path.join(HEADERS, "op_builder", "detail", "precompiled.h")
 # One takes up to 1 GB. In a smaller cache it would push the ops out.
 _SMALLEST_CACHE = 2 * 1000**3

@@ -7,16 +7,16 @@ import importlib.util
 import os
 import threading
 from types import ModuleType
-from typing import NamedTuple
 
 from op_builder import files
 from op_builder.accelerator import host, runtime
 from op_builder.errors import RestartRequired, Unavailable
 from op_builder.plan import Plan
+from op_builder.record import Record
 from op_builder.store.manifest import Entry
 
 
-class Library(NamedTuple):
+class Library(Record):
     entry: Entry
     handle: ctypes.CDLL
     module: ModuleType | None

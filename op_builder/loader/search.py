@@ -5,12 +5,12 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Iterator, Mapping
 from functools import cache as memoized
-from typing import NamedTuple
 
 from op_builder import files, options
 from op_builder.accelerator.base import Targets
 from op_builder.loader import process
 from op_builder.plan import Plan
+from op_builder.record import Record
 from op_builder.store import cache, manifest, match
 from op_builder.store.manifest import Damaged, Entry, Manifest
 from op_builder.store.request import Request
@@ -18,7 +18,7 @@ from op_builder.store.request import Request
 PREBUILT, BUNDLE, CACHE, PROCESS = "prebuilt", "bundle", "cache", "this process"
 
 
-class Order(NamedTuple):
+class Order(Record):
     """What a builder asks of the loader."""
 
     # The plan, as the builder's hooks describe it now: for these targets, or else for those of this order.
@@ -31,7 +31,7 @@ class Order(NamedTuple):
     to_run: bool = True
 
 
-class Verdict(NamedTuple):
+class Verdict(Record):
     origin: str
     folder: str
     entry: Entry | None

@@ -31,8 +31,8 @@ class OnCPU(Bundled, CPUOpBuilder):
         return ["baseline", "avx2", "avx512"]
 
     def cxx_args(self) -> Iterable[str]:
-        # The last two change no result; without them, square roots and selects are not vectorised.
-        return ["-fopenmp-simd", "-fno-math-errno", "-fno-trapping-math"]
+        # These change no result. Without them, square roots and selects are not vectorised.
+        return ["-fno-math-errno", "-fno-trapping-math"]
 
 
 class OnGPU(Bundled, CUDAOpBuilder):

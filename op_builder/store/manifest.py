@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import json
 import os
-from typing import Any, NamedTuple
+from typing import Any
 
 from op_builder import files
+from op_builder.record import Record
 
 FORMAT = 1
 MANIFEST = "manifest.json"
@@ -16,7 +17,7 @@ class Damaged(Exception):
     """A stored thing cannot be used. The text says why."""
 
 
-class Manifest(NamedTuple):
+class Manifest(Record):
     """docs/formats.md describes each field. Wheels and bundles hold this, so a field is never removed or redefined."""
 
     name: str
@@ -36,7 +37,7 @@ class Manifest(NamedTuple):
         return encode_record(self._asdict())
 
 
-class Entry(NamedTuple):
+class Entry(Record):
     folder: str
     manifest: Manifest
 

@@ -4,19 +4,20 @@ from __future__ import annotations
 
 import os
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any
 
 from op_builder import files
 from op_builder.accelerator import backend, cpu, host, runtime
 from op_builder.accelerator.base import Targets
 from op_builder.errors import OpBuilderError
 from op_builder.plan import GENERATED, Plan
+from op_builder.record import Record
 
 # Raise this when the same plan would compile to other code: a new default flag, or a change to the generated binding.
 REVISION = 1
 
 
-class Machine(NamedTuple):
+class Machine(Record):
     devices: Targets
     cpu_features: frozenset[str]
     glibc: str | None

@@ -1,0 +1,40 @@
+"""`Record` is `typing.NamedTuple` for the classes that a hit defines.
+
+Defining a NamedTuple compiles code for the class and for each field, which came to a fifth of a warm load.
+"""
+
+from __future__ import annotations
+
+from operator import itemgetter
+from typing import TYPE_CHECKING, Any
+
+__all__ = ["Record"]
+
+if TYPE_CHECKING:
+    from typing import NamedTuple as Record
+else:
+
+    class _RecordType(type):
+        def __new__(cls, name: str, bases: tuple[type, ...], body: dict[str, Any]) -> type:
+            fields = tuple(body.get("__annotations__", ()))
+            defaults = {field: body[field] for field in fields if field in body}
+            getters = {field: property(itemgetter(index)) for index, field in enumerate(fields)}
+            members = {**body, **getters, "_fields": fields, "_field_defaults": defaults, "__slots__": ()}
+            return super().__new__(cls, name, bases, members)
+
+    class Record(tuple, metaclass=_RecordType):
+        def __new__(cls, *args: Any, **kwargs: Any) -> Record:
+            named = {**cls._field_defaults, **kwargs}
+            return super().__new__(cls, (*args, *(named[field] for field in cls._fields[len(args) :])))
+
+        def __getnewargs__(self) -> tuple[Any, ...]:
+            return tuple(self)
+
+        def __repr__(self) -> str:
+            return f"{type(self).__name__}({', '.join(f'{k}={v!r}' for k, v in self._asdict().items())})"
+
+        def _asdict(self) -> dict[str, Any]:
+            return dict(zip(self._fields, self, strict=True))
+
+        def _replace(self, **changes: Any) -> Record:
+            return type(self)(**{**self._asdict(), **changes})

@@ -1,0 +1,124 @@
+"""The same calls through torch and through op-builder. The sources include little, which keeps both quick."""
+
+import ctypes
+import inspect
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from torch.utils import cpp_extension
+
+import op_builder
+from op_builder import OpBuilderError
+from tests.support import Project, needs_stable_abi, unique_name
+
+pytestmark = pytest.mark.core
+
+
+@pytest.fixture(params=[cpp_extension, op_builder], ids=["torch", "op_builder"])
+def loader(request, tmp_path, monkeypatch):
+    monkeypatch.setenv("TORCH_EXTENSIONS_DIR", str(tmp_path / "torch"))
+    monkeypatch.setenv("TORCH_NO_COMPILER_WRAPPER", "1")
+    monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}:{os.environ['PATH']}")
+    monkeypatch.chdir(tmp_path)
+    return request.param
+
+
+@pytest.mark.parametrize("function", ["load", "load_inline"])
+def test_the_arguments_are_torchs(function):
+    ours, theirs = (
+        inspect.signature(getattr(each, function)).parameters.values() for each in (op_builder, cpp_extension)
+    )
+    assert [(p.name, p.default) for p in ours if p.kind != p.KEYWORD_ONLY] == [(p.name, p.default) for p in theirs]
+
+
+def test_paths_start_at_the_working_folder_and_flags_split_as_in_a_shell(loader, tmp_path):
+    made = Project(tmp_path / "op", "aten")
+    made.edit(1, "#define EXTRA (100 * sizeof(TEXT) + 1000 * (A + B) + 10000 * sizeof(QUOTED))\n")
+    flags = ["-DA=1 -DB=2", "", "'-DTEXT=\"a b\"'", '-DQUOTED=\\"x\\"']
+    module = loader.load(made.name, "op/op.cpp", flags, extra_include_paths=["op/include"], extra_ldflags=["-lm -ldl"])
+    assert (module.value(), module.__name__) == (23411, made.name)
+
+
+def test_a_library_that_is_no_module_gives_its_path_in_the_build_directory(loader, tmp_path):
+    (folder := tmp_path / "build").mkdir()
+    (folder / "near.h").write_text("#define NEAR 7")
+    name, sources = unique_name(), ['#include "near.h"', 'extern "C" int f() { return NEAR; }']
+    path = loader.load_inline(
+        name, list(sources), build_directory=str(folder), is_python_module=False, no_implicit_headers=True
+    )
+    assert path == str(folder / f"{name}.so") and ctypes.CDLL(path).f() == 7
+    assert (folder / "main.cpp").read_text() == "\n".join(sources)
+    with pytest.raises(ImportError, match="export function"):
+        loader.load_inline(unique_name(), "int x;", no_implicit_headers=True)
+
+
+def test_a_standalone_program_keeps_its_asserts_and_c_files_are_cxx(loader, tmp_path):
+    (tmp_path / "main.c").write_text(
+        "#include <cassert>\nint main(int count, char**) { assert(count == 1); return 3; }"
+    )
+    program = loader.load(unique_name(), ["main.c"], is_python_module=False, is_standalone=True)
+    assert subprocess.run([program]).returncode == 3
+    assert subprocess.run([program, "x"], capture_output=True).returncode == -signal.SIGABRT
+    with pytest.raises(ValueError, match="mutually exclusive"):
+        loader.load(unique_name(), ["main.c"], is_standalone=True)
+
+
+def test_functions_docstrings_and_plain_error_handling(loader):
+    source = "#include <pybind11/pybind11.h>\nint twice(int x) { return 2 * x; }"
+    module = loader.load_inline(
+        unique_name(),
+        source,
+        functions={"twice": "doubles"},
+        with_pytorch_error_handling=False,
+        no_implicit_headers=True,
+    )
+    assert module.twice(4) == 8 and module.twice.__doc__.strip().endswith("doubles")
+    with pytest.raises(ValueError, match="list or dict"):
+        loader.load_inline(unique_name(), "", functions=3)
+
+
+def test_errors_are_runtime_errors_with_the_compilers_words(loader):
+    with pytest.raises(RuntimeError, match="undeclared_name"):
+        loader.load_inline(unique_name(), "int x = undeclared_name;", no_implicit_headers=True)
+
+
+def test_a_hard_coded_module_name(tmp_path):
+    made = Project(tmp_path, "aten")
+    made.write("op.cpp", (tmp_path / "op.cpp").read_text().replace("INIT(TORCH_EXTENSION_NAME)", "PyInit__C"))
+    assert op_builder.load(made.name, tmp_path / "op.cpp", extra_include_paths=[tmp_path / "include"]).value() == 11
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"extra_cflags": ["`pkg-config --cflags x`"]}, "asks a shell to run a command"),
+        ({"extra_cflags": ["-DA='"]}, "cannot be split as a shell would"),
+        ({"with_cuda": True, "with_sycl": True}, "both CUDA and SYCL"),
+        ({"functions": ['f"); system("x']}, "not the name of a C.. function"),
+        ({"functions": ["f"], "schemas": ["f(Tensor x) -> ()"]}, "not both"),
+    ],
+)
+def test_what_cannot_be_matched_is_refused_by_name(arguments, message):
+    with pytest.raises(OpBuilderError, match=message):
+        op_builder.load_inline("refused", "int x;", **arguments)
+
+
+@needs_stable_abi
+def test_schemas_make_a_kernel_op_and_the_callers_list_stays():
+    sources = ["void one(op_builder::TensorView, op_builder::TensorView out) { *out.data<float>() = 1; }"]
+    ops = op_builder.load_inline(
+        unique_name(), sources, schemas=["one(Tensor x) -> Tensor"], outputs=lambda op, x: x.new_empty(1)
+    )
+    assert ops.one(torch.zeros(3)).tolist() == [1] and len(sources) == 1
+
+
+def test_off_linux_the_call_goes_to_torch(monkeypatch):
+    monkeypatch.setattr(cpp_extension, "load", lambda **arguments: arguments)
+    monkeypatch.setattr(sys, "platform", "darwin")
+    passed = op_builder.load("name", ["a.cpp"], verbose=True)
+    assert (passed["sources"], passed["verbose"], "schemas" in passed) == (["a.cpp"], True, False)

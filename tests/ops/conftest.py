@@ -1,0 +1,46 @@
+"""One set of tests runs on each backend that can run here, and on each of the CPU's paths."""
+
+import pytest
+import torch
+
+import op_builder
+from op_builder import options
+from op_builder.accelerator import cpu
+from op_builder.ops import adam, bitmask, bundled, normalization
+from tests.support import HAS_STABLE_ABI, require_toolchain
+
+PLACES = [
+    "baseline",
+    pytest.param("avx2", marks=pytest.mark.core),
+    "avx512",
+    pytest.param("cuda", marks=pytest.mark.gpu),
+    pytest.param("sycl", marks=pytest.mark.toolchains),
+]
+
+
+@pytest.fixture(scope="session")
+def built_once(tmp_path_factory):
+    return tmp_path_factory.mktemp("bundled"), {}
+
+
+@pytest.fixture(params=PLACES)
+def device(request, monkeypatch, built_once):
+    """Points the bundled ops at one backend's kernels, under a namespace of their own."""
+    place, (folder, namespaces) = request.param, built_once
+    if not HAS_STABLE_ABI:
+        pytest.skip("needs torch 2.10")
+    if place == "sycl":
+        require_toolchain("xpu")
+    elif place != "cuda" and not cpu.ACCELERATOR.runs_on(place, *cpu.ACCELERATOR.devices()):
+        pytest.skip(f"this CPU has no {place}")
+    name = {"cuda": "cuda", "sycl": "xpu"}.get(place, "cpu")
+    with options.override(cache_dir=folder, targets=place if name == "cpu" else None, name_suffix=f"_{place}"):
+        if place not in namespaces:
+            namespaces[place] = ops = op_builder.lazy(*(each for each in bundled.BUILDERS if name == each._BACKEND))
+            torch.library.register_autograd(
+                ops.rms_norm.default, normalization._backward, setup_context=normalization._save
+            )
+        for module in (adam, bitmask, normalization):
+            monkeypatch.setattr(module, "_ops", namespaces[place])
+        torch.manual_seed(0)
+        yield "cuda" if place == "cuda" else "cpu"
