@@ -11,11 +11,13 @@ import re
 import struct
 
 from op_builder import files
+from op_builder.errors import CompileError
 
 # A kernel is named by the mangled name of its type.
 _NAME = re.compile(rb"_ZTS\w+")
 _DYNAMIC_SYMBOLS = 11
-_MARK_LENGTH = 12
+# The host compiler may turn a string's last bytes into instructions, but it reads the first 16 from the string itself.
+_MARK = slice(len("_ZTS"), 16)
 
 
 def _dynamic_strings(library: bytes) -> bytes:
@@ -33,7 +35,13 @@ def made_unique(library: bytes) -> bytes:
         name = match[0]
         if name in linked:
             return name
-        mark = files.sha256(salt + name).encode()[: min(_MARK_LENGTH, len(name) - len("_ZTS"))]
-        return name[: -len(mark)] + mark
+        if len(name) >= _MARK.stop:
+            return name[: _MARK.start] + files.sha256(salt + name).encode()[_MARK] + name[_MARK.stop :]
+        if library.count(name + b"\0") > 1:  # a mere type has its name in the symbol table alone
+            raise CompileError(
+                f"the SYCL kernel name {name.decode()} is too short to be told from that of an earlier version. Give "
+                "its class a name of 10 or more letters, or leave the kernel unnamed."
+            )
+        return name
 
     return _NAME.sub(renamed, library)

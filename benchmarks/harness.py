@@ -37,7 +37,8 @@ class Result(NamedTuple):
             "" if self.target is None else f"{self.target:.3g}×, {'met' if self.ratio >= self.target else 'MISSED'}"
         )
         ours, peer = (f"{value:,.0f}" if value >= 100 else f"{value:.3g}" for value in (self.ours, self.peer))
-        return f"| {self.what} | {ours} {self.unit} | {self.peer_name} | {peer} {self.unit} | {self.ratio:.3g}× | {verdict} |"
+        ratio = f"{self.ratio:,.0f}×" if self.ratio >= 100 else f"{self.ratio:.3g}×"
+        return f"| {self.what} | {ours} {self.unit} | {self.peer_name} | {peer} {self.unit} | {ratio} | {verdict} |"
 
 
 @contextmanager

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import os
 import socket
 import subprocess
 import time
@@ -46,7 +47,9 @@ def server(folder: Path) -> Iterator[dict[str, str]]:
                     break
                 time.sleep(0.25)
             client.mkdir(BUCKET)
-            client.pipe_file(f"{BUCKET}/ready", b"1" * 4096)
+            # It answers before it can store. Once a write that needs a volume has returned, it is ready.
+            for attempt in range(2):
+                client.pipe_file(f"{BUCKET}/ready/{attempt}", os.urandom(100_000))
             yield {
                 "AWS_ACCESS_KEY_ID": "test",
                 "AWS_SECRET_ACCESS_KEY": "test",

@@ -40,7 +40,8 @@ inline Floats load(const op_builder::bfloat16* from) {
 
 inline void store(op_builder::bfloat16* to, Floats values) {
   const Words words = reinterpret_cast<Words>(values), is_nan = reinterpret_cast<Words>(values != values);
-  const Shorts rounded = __builtin_convertvector(((words + 0x7fff + (words >> 16 & 1)) | is_nan) >> 16, Shorts);
+  const Shorts rounded =
+      __builtin_convertvector(((words + 0x7fff + (words >> 16 & 1)) | is_nan) >> 16, Shorts);
   __builtin_memcpy(static_cast<void*>(to), &rounded, sizeof rounded);
 }
 

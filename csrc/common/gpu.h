@@ -1,4 +1,5 @@
-// Teams of 32 lanes for CUDA and ROCm. A 64-lane wavefront holds two teams, which never see each other's values.
+// Teams of 32 lanes for CUDA and ROCm. A 64-lane wavefront holds two teams, which never see each other's
+// values.
 #pragma once
 
 #include <op_builder/tensor.h>
@@ -31,10 +32,12 @@ struct alignas(sizeof(T) * N) Pack {
   T at[N];
 };
 
-// The sum over each run of kThreads consecutive threads. The whole block calls this; at most once between barriers.
+// The sum over each run of kThreads consecutive threads. The whole block calls this; at most once between
+// barriers.
 template <int kThreads>
 __device__ inline float sum_over(float value) {
-  for (int bit = (kThreads < kTeam ? kThreads : kTeam) / 2; bit > 0; bit /= 2) value += from_partner(value, bit);
+  for (int bit = (kThreads < kTeam ? kThreads : kTeam) / 2; bit > 0; bit /= 2)
+    value += from_partner(value, bit);
   if constexpr (kThreads > kTeam) {
     constexpr int kTeams = kThreads / kTeam;
     __shared__ float sums[1024 / kTeam];

@@ -25,14 +25,15 @@ OP_BUILDER_HOST_DEVICE inline float root(float value) { return __builtin_sqrtf(v
 
 template <class Vector>
 inline Vector root(Vector values) {
-  for (unsigned lane = 0; lane < sizeof values / sizeof(float); ++lane) values[lane] = __builtin_sqrtf(values[lane]);
+  for (unsigned lane = 0; lane < sizeof values / sizeof(float); ++lane)
+    values[lane] = __builtin_sqrtf(values[lane]);
   return values;
 }
 
 // V is float, or a vector of floats. Returns the new parameter.
 template <class V, class Value>
-OP_BUILDER_HOST_DEVICE inline V updated(Value old_param, Value raw_grad, V& mean, V& square, const Rates& rates,
-                                        float step_size, float root_correction) {
+OP_BUILDER_HOST_DEVICE inline V updated(Value old_param, Value raw_grad, V& mean, V& square,
+                                        const Rates& rates, float step_size, float root_correction) {
   const V param = old_param, grad = V(raw_grad) + rates.gradient_decay * param;
   mean += rates.one_less_beta1 * (grad - mean);
   square = rates.beta2 * square + rates.one_less_beta2 * grad * grad;
@@ -40,7 +41,8 @@ OP_BUILDER_HOST_DEVICE inline V updated(Value old_param, Value raw_grad, V& mean
   return param - (rates.weight_decay * param + change);
 }
 
-// Tensors of one dtype, cut into chunks. It is passed to a kernel by value, so no table is copied to the device.
+// Tensors of one dtype, cut into chunks. It is passed to a kernel by value, so no table is copied to the
+// device.
 template <class T, int kCapacity, int kChunk>
 struct Batch {
   Rates rates;
@@ -74,8 +76,9 @@ struct Step {
   template <int kCapacity, int kChunk, class Launch>
   void run(const Launch& launch) const {
     const int64_t count = params.size();
-    OP_BUILDER_CHECK(grads.size() == count && means.size() == count && squares.size() == count && steps.size() == count,
-                     "the lists differ in length");
+    OP_BUILDER_CHECK(
+        grads.size() == count && means.size() == count && squares.size() == count && steps.size() == count,
+        "the lists differ in length");
     for (int64_t i = 0; i < count; ++i) check(i);
     run_for<float, kCapacity, kChunk>(launch);
     run_for<op_builder::half, kCapacity, kChunk>(launch);
@@ -97,7 +100,8 @@ struct Step {
 
   static bool is_laid_out_alike(const op_builder::TensorView& a, const op_builder::TensorView& b) {
     bool alike = a.sizes() == b.sizes();
-    for (int64_t d = 0; alike && d < a.dim(); ++d) alike = a.sizes()[d] == 1 || a.strides()[d] == b.strides()[d];
+    for (int64_t d = 0; alike && d < a.dim(); ++d)
+      alike = a.sizes()[d] == 1 || a.strides()[d] == b.strides()[d];
     return alike || (a.numel() == 0 && b.numel() == 0);
   }
 
@@ -106,17 +110,22 @@ struct Step {
     op_builder::dispatch_floats(param.dtype(), [&](auto zero) { grads[i].data<decltype(zero)>(); });
     means[i].data<float>(), squares[i].data<float>();
     OP_BUILDER_CHECK(steps[i] > 0, "steps count from 1");
-    OP_BUILDER_CHECK(is_dense(param), "a parameter of shape ", param.sizes(), " has strides ", param.strides(),
-                     ", with gaps or overlaps; make it contiguous");
-    OP_BUILDER_CHECK(
-        is_laid_out_alike(param, grads[i]) && is_laid_out_alike(param, means[i]) && is_laid_out_alike(param, squares[i]),
-        "a parameter of shape ", param.sizes(), " differs in shape or strides from its gradient or its moments");
+    OP_BUILDER_CHECK(is_dense(param), "a parameter of shape ", param.sizes(), " has strides ",
+                     param.strides(), ", with gaps or overlaps; make it contiguous");
+    OP_BUILDER_CHECK(is_laid_out_alike(param, grads[i]) && is_laid_out_alike(param, means[i]) &&
+                         is_laid_out_alike(param, squares[i]),
+                     "a parameter of shape ", param.sizes(),
+                     " differs in shape or strides from its gradient or its moments");
   }
 
   template <class T, int kCapacity, int kChunk, class Launch>
   void run_for(const Launch& launch) const {
     Batch<T, kCapacity, kChunk> batch{};
-    batch.rates = {float(beta2), float(1 - beta1), float(1 - beta2), float(eps), float(decoupled ? 0 : weight_decay),
+    batch.rates = {float(beta2),
+                   float(1 - beta1),
+                   float(1 - beta2),
+                   float(eps),
+                   float(decoupled ? 0 : weight_decay),
                    float(decoupled ? lr * weight_decay : 0)};
     int64_t step = 0;
     float step_size = 0, root_correction = 0;
@@ -128,8 +137,9 @@ struct Step {
         step_size = float(lr / (1 - __builtin_pow(beta1, double(step))));
         root_correction = float(1 / __builtin_sqrt(1 - __builtin_pow(beta2, double(step))));
       }
-      batch.tensors[batch.count] = {params[i].data<T>(), grads[i].data<T>(), means[i].data<float>(),
-                                    squares[i].data<float>(), size, step_size, root_correction};
+      batch.tensors[batch.count] = {
+          params[i].data<T>(), grads[i].data<T>(), means[i].data<float>(), squares[i].data<float>(), size,
+          step_size,           root_correction};
       batch.first_chunk[batch.count + 1] = batch.chunks() + static_cast<int>((size + kChunk - 1) / kChunk);
       if (++batch.count == kCapacity) launch(batch), batch.count = 0;
     }

@@ -11,8 +11,8 @@ void update(const adam::Tensor<T> tensor, int64_t begin, const adam::Rates rates
   int64_t i = begin;
   for (; i + cpu::kLanes <= end; i += cpu::kLanes) {
     cpu::Floats mean = cpu::load(tensor.mean + i), square = cpu::load(tensor.square + i);
-    cpu::store(tensor.param + i, adam::updated(cpu::load(tensor.param + i), cpu::load(tensor.grad + i), mean, square,
-                                               rates, tensor.step_size, tensor.root_correction));
+    cpu::store(tensor.param + i, adam::updated(cpu::load(tensor.param + i), cpu::load(tensor.grad + i), mean,
+                                               square, rates, tensor.step_size, tensor.root_correction));
     cpu::store(tensor.mean + i, mean);
     cpu::store(tensor.square + i, square);
   }

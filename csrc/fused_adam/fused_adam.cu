@@ -15,11 +15,13 @@ __global__ void __launch_bounds__(kThreads) update(const adam::Batch<T, kCapacit
   const adam::Tensor<T> t = batch.tensors[owner];
   const adam::Rates rates = batch.rates;
   const int64_t begin = int64_t{blockIdx.x - batch.first_chunk[owner]} * kChunk;
-  const bool is_aligned = gpu::is_aligned(t.param, sizeof(Values)) && gpu::is_aligned(t.grad, sizeof(Values)) &&
-                          gpu::is_aligned(t.mean, sizeof(Moments)) && gpu::is_aligned(t.square, sizeof(Moments));
+  const bool is_aligned =
+      gpu::is_aligned(t.param, sizeof(Values)) && gpu::is_aligned(t.grad, sizeof(Values)) &&
+      gpu::is_aligned(t.mean, sizeof(Moments)) && gpu::is_aligned(t.square, sizeof(Moments));
   if (!is_aligned || begin + kChunk > t.size) {
     for (int64_t i = begin + threadIdx.x; i < begin + kChunk && i < t.size; i += kThreads) {
-      t.param[i] = adam::updated(t.param[i], t.grad[i], t.mean[i], t.square[i], rates, t.step_size, t.root_correction);
+      t.param[i] =
+          adam::updated(t.param[i], t.grad[i], t.mean[i], t.square[i], rates, t.step_size, t.root_correction);
     }
     return;
   }
@@ -29,7 +31,8 @@ __global__ void __launch_bounds__(kThreads) update(const adam::Batch<T, kCapacit
   Moments mean = reinterpret_cast<Moments*>(t.mean)[at], square = reinterpret_cast<Moments*>(t.square)[at];
 #pragma unroll
   for (int i = 0; i < kWidth; ++i) {
-    param.at[i] = adam::updated(param.at[i], grad.at[i], mean.at[i], square.at[i], rates, t.step_size, t.root_correction);
+    param.at[i] = adam::updated(param.at[i], grad.at[i], mean.at[i], square.at[i], rates, t.step_size,
+                                t.root_correction);
   }
   reinterpret_cast<Values*>(t.param)[at] = param;
   reinterpret_cast<Moments*>(t.mean)[at] = mean;

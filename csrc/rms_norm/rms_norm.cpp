@@ -21,13 +21,15 @@ void normalize(const T* x, const T* weight, T* out, int64_t width, float eps) {
   for (int lane = 0; lane < kLanes; ++lane) squares += sum[lane];
   for (; i < width; ++i) squares += float(x[i]) * float(x[i]);
   const float scale = 1 / __builtin_sqrtf(squares / width + eps);
-  for (i = 0; i + kLanes <= width; i += kLanes) cpu::store(out + i, cpu::load(x + i) * scale * cpu::load(weight + i));
+  for (i = 0; i + kLanes <= width; i += kLanes)
+    cpu::store(out + i, cpu::load(x + i) * scale * cpu::load(weight + i));
   for (; i < width; ++i) out[i] = x[i] * scale * weight[i];
 }
 
 }  // namespace
 
-void rms_norm(op_builder::TensorView x, op_builder::TensorView weight, double eps, op_builder::TensorView out) {
+void rms_norm(op_builder::TensorView x, op_builder::TensorView weight, double eps,
+              op_builder::TensorView out) {
   const rms::Shape shape = rms::checked(x, weight);
   op_builder::dispatch_floats(x.dtype(), [&](auto zero) {
     using T = decltype(zero);

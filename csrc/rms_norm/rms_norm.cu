@@ -48,20 +48,22 @@ __global__ void __launch_bounds__(kBlock)
     if (first + i * THREADS < end) out[first + i * THREADS] = scaled(kept[i], scale, weights[i]);
   }
 #pragma unroll 1
-  for (int at = first + VECTORS * THREADS; at < end; at += THREADS) out[at] = scaled(x[at], scale, weight[at]);
+  for (int at = first + VECTORS * THREADS; at < end; at += THREADS)
+    out[at] = scaled(x[at], scale, weight[at]);
 }
 
 template <int N, class T, class Stream>
 void launch(const T* x, const T* weight, T* out, rms::Shape shape, float eps, Stream stream) {
   using Vector = gpu::Pack<T, N>;
   normalize<<<(shape.rows + kRowsPerBlock - 1) / kRowsPerBlock, kBlock, 0, stream>>>(
-      reinterpret_cast<const Vector*>(x), reinterpret_cast<const Vector*>(weight), reinterpret_cast<Vector*>(out),
-      shape.rows, static_cast<int>(shape.width / N), 1.0f / shape.width, eps);
+      reinterpret_cast<const Vector*>(x), reinterpret_cast<const Vector*>(weight),
+      reinterpret_cast<Vector*>(out), shape.rows, static_cast<int>(shape.width / N), 1.0f / shape.width, eps);
 }
 
 }  // namespace
 
-void rms_norm(op_builder::TensorView x, op_builder::TensorView weight, double eps, op_builder::TensorView out) {
+void rms_norm(op_builder::TensorView x, op_builder::TensorView weight, double eps,
+              op_builder::TensorView out) {
   const rms::Shape shape = rms::checked(x, weight);
   op_builder::dispatch_floats(x.dtype(), [&](auto zero) {
     using T = decltype(zero);

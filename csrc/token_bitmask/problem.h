@@ -48,14 +48,16 @@ void with_problem(op_builder::TensorView logits, op_builder::TensorView mask, in
   using op_builder::DType;
   OP_BUILDER_CHECK(logits.dim() == 1 || logits.dim() == 2, "logits must be 1-D or 2-D, not ", logits.sizes());
   OP_BUILDER_CHECK(mask.dim() == 1 || mask.dim() == 2, "bitmask must be 1-D or 2-D, not ", mask.sizes());
-  OP_BUILDER_CHECK(0 <= vocab && vocab <= logits.size(-1) && vocab <= mask.size(-1) * 32, "vocab_size is ", vocab,
-                   ", but logits have ", logits.size(-1), " tokens and bitmask has ", mask.size(-1) * 32);
+  OP_BUILDER_CHECK(0 <= vocab && vocab <= logits.size(-1) && vocab <= mask.size(-1) * 32, "vocab_size is ",
+                   vocab, ", but logits have ", logits.size(-1), " tokens and bitmask has ",
+                   mask.size(-1) * 32);
   const int64_t rows = logits.dim() == 2 ? logits.size(0) : 1, mask_rows = mask.dim() == 2 ? mask.size(0) : 1;
   OP_BUILDER_CHECK(indices || rows == mask_rows, "logits have ", rows, " rows and bitmask has ", mask_rows,
                    "; without indices they must be equal");
   if (indices) {
-    OP_BUILDER_CHECK(indices->dim() == 1 && (indices->dtype() == DType::Int32 || indices->dtype() == DType::Int64),
-                     "indices must be 1-D int32 or int64, not ", indices->dtype(), " ", indices->sizes());
+    OP_BUILDER_CHECK(
+        indices->dim() == 1 && (indices->dtype() == DType::Int32 || indices->dtype() == DType::Int64),
+        "indices must be 1-D int32 or int64, not ", indices->dtype(), " ", indices->sizes());
   }
   const auto run = [&](auto banned) {
     using Bits = decltype(banned);

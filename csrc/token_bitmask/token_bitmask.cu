@@ -41,7 +41,8 @@ __device__ void ban_by_vector(Bits* logits, uint32_t bans, Bits banned) {
 #pragma unroll
     for (int j = 0; j < 4; ++j) {
       const uint32_t pair = own[i] >> 2 * j;
-      const uint32_t chosen = sizeof(Bits) == 2 ? ((pair & 1) | (pair & 2) << 15) * 0xffffu : -(own[i] >> j & 1);
+      const uint32_t chosen =
+          sizeof(Bits) == 2 ? ((pair & 1) | (pair & 2) << 15) * 0xffffu : -(own[i] >> j & 1);
       values[i].at[j] = (values[i].at[j] & ~chosen) | (fill & chosen);
     }
     if (own[i]) vectors[i * kTeam] = values[i];

@@ -9,5 +9,6 @@ void axpy(op_builder::TensorView y, op_builder::TensorView x, double a) {
   OP_BUILDER_CHECK(y.sizes() == x.sizes(), "y has shape ", y.sizes(), ", x has ", x.sizes());
   OP_BUILDER_CHECK(y.is_contiguous() && x.is_contiguous(), "y and x must be contiguous");
   if (y.numel() == 0) return;
-  add_scaled<<<(y.numel() + 255) / 256, 256, 0, op_builder::stream(y)>>>(y.data<float>(), x.data<float>(), a, y.numel());
+  add_scaled<<<(y.numel() + 255) / 256, 256, 0, op_builder::stream(y)>>>(y.data<float>(), x.data<float>(), a,
+                                                                         y.numel());
 }

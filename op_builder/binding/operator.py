@@ -11,7 +11,7 @@ import torch
 from op_builder.binding import autograd, native
 from op_builder.binding.autograd import Kernel
 from op_builder.binding.schema import Signature
-from op_builder.errors import OpBuilderError, Unavailable
+from op_builder.errors import OpBuilderError
 
 
 def lookup(namespace: str, name: str) -> Any:
@@ -22,9 +22,9 @@ class Operator:
     def __init__(self, namespace: str, signature: Signature) -> None:
         self.namespace, self.signature, self.native = namespace, signature, signature.native()
         self.name = f"{namespace}::{signature.name}"
-        self.outputs: Callable[..., Any] = lambda *args: None
-        # Called with a device type that has no kernel yet. It registers one, or raises.
-        self.on_first_call: Callable[[str], None] = self.refuse_device
+        # Whoever claims the op sets these. The second gets a device type without a kernel; it adds one, or raises.
+        self.outputs: Callable[..., Any]
+        self.on_first_call: Callable[[str], None]
         self._served: dict[str, tuple[object, torch.library.Library | native.Registration]] = {}
         self._library = library = torch.library.Library(namespace, "FRAGMENT")
         for each in {signature.name: signature, self.native.name: self.native}.values():
@@ -44,10 +44,10 @@ class Operator:
                 library.impl(signature.name, kernel, f"Autograd{device}", with_keyset=True)
         else:
             # Under torch.func.grad the binary sees unwrapped tensors, none of which requires a gradient.
-            library.impl(signature.name, self._refuse_gradient, "FuncTorchGradWrapper")
+            library.impl(signature.name, self._refuse_transform, "FuncTorchDynamicLayerFrontMode")
 
-    def _refuse_gradient(self, *args: Any, **kwargs: Any) -> None:
-        raise autograd.refuse(self.signature.name)
+    def _refuse_transform(self, *args: Any, **kwargs: Any) -> None:
+        raise RuntimeError(f"{self.name} writes to its arguments and has no backward, so torch.func cannot take it.")
 
     def allocate(self, values: tuple[Any, ...]) -> tuple[torch.Tensor, ...]:
         results = self.outputs(self.signature.name, *values)
@@ -86,13 +86,6 @@ class Operator:
         if device not in self._served:
             self.on_first_call(device)
         self.call_native(*args, **kwargs)
-
-    def refuse_device(self, device: str) -> None:
-        have = ", ".join(sorted(self._served)) or "no device"
-        raise Unavailable(
-            f"{self.name} has no kernel for {device} tensors, only for {have}. Move the tensors, or give "
-            f"op_builder.lazy() a builder for {device} or a fallback."
-        )
 
     def withdraw(self, device: str) -> None:
         if served := self._served.pop(device, None):

@@ -151,7 +151,7 @@ def _generated(builder: OpBuilder) -> dict[str, str]:
     for name, text in generated.items():
         if not re.fullmatch(r"(\w[\w.+-]*/)*\w[\w.+-]*", str(name), re.ASCII) or not isinstance(text, str):
             raise OpBuilderError(
-                f"generated_sources() of {title(builder)} has {name!r}; expected a relative name and text."
+                f"generated_sources() of {title(builder)} has {name!r}; expected a plain name and text."
             )
     return generated
 

@@ -217,7 +217,7 @@ def load_inline(
     if sys.platform != "linux":
         return _hand_to_torch("load_inline", dict(locals()))
     if schemas and functions is not None:
-        raise OpBuilderError("pass `schemas` or `functions`, not both: a kernel op's schemas name its functions.")
+        raise OpBuilderError("pass `schemas` or `functions`, not both: schemas name a kernel op's functions.")
     parts = {
         "main.cpp": (cpp_sources, ["op_builder/tensor.h"] if schemas else ["torch/extension.h"]),
         "cuda.cu": (

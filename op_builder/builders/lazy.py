@@ -52,7 +52,9 @@ class _LazyLibrary:
         from op_builder.binding.autograd import tensors_in
 
         devices = [tensor.device.type for tensor in tensors_in([*args, *kwargs.values()])]
-        devices = devices or [self._builders[0]._accelerator().device_types[0]]
+        if not devices:
+            own = [builder._accelerator().device_types[0] for builder in self._builders]
+            devices = ["cpu" if "cpu" in own else own[0]]
         device = next((each for each in devices if each != "cpu"), "cpu")
         if device not in self._loaded:
             self._loaded[device] = self._load(device)

@@ -173,7 +173,7 @@ def picklable(thing: Any, revive: Callable[..., Any], *args: Any) -> Any:
 
 def namespace(defined: Sequence[Operator]) -> Any:
     """The ops' `torch.ops` namespace. A pickle of it holds its builders."""
-    import op_builder
+    from op_builder.builders.lazy import lazy
 
     name = defined[0].namespace
     found = getattr(runtime.torch().ops, name)
@@ -182,7 +182,7 @@ def namespace(defined: Sequence[Operator]) -> Any:
     ours = [operator for operator in _builders if operator.namespace == name]
     builders = {id(builder): builder for operator in ours for builder in _builders[operator].values()}
     fallbacks = {operator.signature.name: _fallbacks[operator] for operator in ours if operator in _fallbacks}
-    return picklable(found, partial(op_builder.lazy, fallback=fallbacks or None), *builders.values())
+    return picklable(found, partial(lazy, fallback=fallbacks or None), *builders.values())
 
 
 def load_kernels(builder: OpBuilder, takes_shipped: bool) -> list[Operator]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import time
 from collections.abc import Iterable, Mapping
 
@@ -32,7 +33,8 @@ void probe(op_builder::TensorView x) {
 
 class _Probe(OpBuilder):
     def __init__(self, accelerator: Accelerator) -> None:
-        super().__init__(f"op_builder_probe_{accelerator.name}")
+        # A new name, so that no earlier check in this process stands in for this one.
+        super().__init__(f"probe_{os.urandom(4).hex()}")
         self._BACKEND = accelerator.name
 
     def generated_sources(self) -> Mapping[str, str]:

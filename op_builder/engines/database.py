@@ -11,6 +11,9 @@ from op_builder.engines.supervisor import Failed, Supervisor
 from op_builder.store import cache
 from op_builder.store.request import Request
 
+# clangd stops at a flag that clang lacks.
+_GCC_ONLY = "-fno-gnu-unique"
+
 
 def compile_commands(request: Request) -> list[dict[str, Any]]:
     """The commands name the real sources, and run in the cache's folder that has the generated ones."""
@@ -25,8 +28,9 @@ def compile_commands(request: Request) -> list[dict[str, Any]]:
         made.workspace = notes
         setting.write_generated(plan, notes)
         refs = [ref for ref in plan.sources if made.toolchain.device or not made.is_device(ref)]
-        return [
-            {"directory": notes, "file": path, "arguments": [*made.compiler(ref, "."), "-c", path]}
-            for ref in refs
-            for path in [os.path.join(notes, plan.path(ref))]
-        ]
+        database = []
+        for ref in refs:
+            path = os.path.join(notes, plan.path(ref))
+            command = [word for word in made.compiler(ref, ".") if word != _GCC_ONLY]
+            database.append({"directory": notes, "file": path, "arguments": [*command, "-c", path]})
+        return database

@@ -17,7 +17,7 @@ from op_builder.plan import FILE_FLAGS, GENERATED, HEADERS, INCLUDE_FLAGS
 from op_builder.store import parts
 from op_builder.store.request import Request
 
-_COMMENT = rb"//(?:\\\r?\n|[^\n])*\n|/\*(?:[^*]|\*(?!/))*\*/"
+_COMMENT = rb"//(?:\\\r?\n|\\(?!\r?\n)|[^\\\n])*\n|/\*(?:[^*]|\*(?!/))*\*/"
 _HEADERS = rb"torch/(?:extension|torch|all|script|types|python)\.h|ATen/ATen\.h"
 _FIRST = re.compile(rb"(?:\xef\xbb\xbf)?(?:\s|%s)*#[ \t]*include[ \t]*<(%s)>" % (_COMMENT, _HEADERS))
 _SOURCE = os.path.join(HEADERS, "op_builder", "detail", "precompiled.h")

@@ -136,4 +136,4 @@ def open_library(entry: Entry, plan: Plan, is_shipped: bool, shares_symbols: boo
             if _holders.setdefault((plan.module, "symbols", plan.backend), digest) != digest:
                 raise _restart(plan, "other ops depend on it, and would go on calling its earlier version")
             ctypes.CDLL(library.entry.library, os.RTLD_NOW | os.RTLD_NOLOAD | os.RTLD_GLOBAL)
-        return library
+        return library._replace(entry=entry)  # other sources may have given the same bytes

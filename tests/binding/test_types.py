@@ -186,4 +186,7 @@ def test_a_signature_survives_being_written_and_parsed(kinds, results, positiona
 
 def test_the_revision_is_raised_with_the_generated_code():
     """Cached binaries are told apart by REVISION. If this fails, raise it, and put the new pair here."""
-    assert (REVISION, op_builder.files.key_of(generate.sources(schema.parse(SCHEMAS)))) == (1, "?")
+    assert (REVISION, op_builder.files.key_of(generate.sources(schema.parse(SCHEMAS)))) == (
+        1,
+        "69047e47a053293df1788690",
+    )

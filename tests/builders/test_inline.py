@@ -41,7 +41,7 @@ def test_paths_start_at_the_working_folder_and_flags_split_as_in_a_shell(loader,
     made.edit(1, "#define EXTRA (100 * sizeof(TEXT) + 1000 * (A + B) + 10000 * sizeof(QUOTED))\n")
     flags = ["-DA=1 -DB=2", "", "'-DTEXT=\"a b\"'", '-DQUOTED=\\"x\\"']
     module = loader.load(made.name, "op/op.cpp", flags, extra_include_paths=["op/include"], extra_ldflags=["-lm -ldl"])
-    assert (module.value(), module.__name__) == (23411, made.name)
+    assert module.value() == 23411
 
 
 def test_a_library_that_is_no_module_gives_its_path_in_the_build_directory(loader, tmp_path):
@@ -71,13 +71,13 @@ def test_a_standalone_program_keeps_its_asserts_and_c_files_are_cxx(loader, tmp_
 def test_functions_docstrings_and_plain_error_handling(loader):
     source = "#include <pybind11/pybind11.h>\nint twice(int x) { return 2 * x; }"
     module = loader.load_inline(
-        unique_name(),
+        name := unique_name(),
         source,
         functions={"twice": "doubles"},
         with_pytorch_error_handling=False,
         no_implicit_headers=True,
     )
-    assert module.twice(4) == 8 and module.twice.__doc__.strip().endswith("doubles")
+    assert module.__name__ == name and module.twice(4) == 8 and module.twice.__doc__.strip().endswith("doubles")
     with pytest.raises(ValueError, match="list or dict"):
         loader.load_inline(unique_name(), "", functions=3)
 

@@ -89,7 +89,7 @@ def test_a_build_says_one_plain_line_or_draws_a_bar_on_a_terminal(kernel, compil
     os.close(theirs)
     drawn = os.read(ours, 4000).decode(errors="replace")
     os.close(ours)
-    assert "━" in drawn and "/3" in drawn
+    assert "━" in drawn and "/2" in drawn
 
 
 def test_dump_ir_keeps_preprocessed_source_and_assembly_and_says_where(project, capsys):
@@ -166,7 +166,7 @@ def test_two_thousand_sources_link_through_a_response_file(kernel):
 
 
 def test_long_compile_commands_use_response_files(project):
-    defines = {f"UNUSED_{'X' * 200}_{index}": '"a \\" b"' for index in range(commands._LONGEST_COMMAND // 220)}
+    defines = {f"UNUSED_{'X' * 100}_{index}": '"a \\" b"' for index in range(commands._LONGEST_COMMAND // 120)}
     assert project.value(defines={**defines, "EXTRA": 'sizeof("\\\\ \'")'}) == 15
 
 

@@ -1,4 +1,5 @@
-// Checks the bitmask's vector path and the 16-bit conversions against plain loops. It runs under qemu, without torch.
+// Checks the bitmask's vector path and the 16-bit conversions against plain loops. It runs under qemu,
+// without torch.
 #include <cmath>
 #include <cstdio>
 #include <random>
@@ -13,7 +14,8 @@ int wrong_bans(std::mt19937& draw) {
   for (int i = 0; i < 35; ++i) logits[i] = before[i] = static_cast<Bits>(draw());
   bitmask::ban(logits + 1, bans, Bits{0xfc00});
   int wrong = 0;
-  for (int i = 0; i < 35; ++i) wrong += logits[i] != (i >= 1 && i <= 32 && bans >> (i - 1) & 1 ? 0xfc00 : before[i]);
+  for (int i = 0; i < 35; ++i)
+    wrong += logits[i] != (i >= 1 && i <= 32 && bans >> (i - 1) & 1 ? 0xfc00 : before[i]);
   return wrong;
 }
 
@@ -30,7 +32,8 @@ int main() {
   int wrong = 0;
   for (int round = 0; round < 10000; ++round) {
     wrong += wrong_bans<uint16_t>(draw) + wrong_bans<uint32_t>(draw);
-    wrong += wrong_conversions<op_builder::half>(draw, 0x1p-11f) + wrong_conversions<op_builder::bfloat16>(draw, 0x1p-8f);
+    wrong += wrong_conversions<op_builder::half>(draw, 0x1p-11f) +
+             wrong_conversions<op_builder::bfloat16>(draw, 0x1p-8f);
   }
   std::printf("%s: %d wrong\n", bitmask::kPath, wrong);
 }

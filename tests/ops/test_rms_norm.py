@@ -61,7 +61,8 @@ def test_opcheck(device):
 
 
 def test_every_variant_is_right_and_it_tunes_only_when_asked(device, capsys):
-    x, weight = torch.randn(3, 48, device=device), torch.randn(48, device=device)
+    rows = 2 ** ["_baseline", "_avx2", "_avx512", "_cuda", "_sycl"].index(options.name_suffix)  # they share a cache
+    x, weight = torch.randn(rows, 48, device=device), torch.randn(48, device=device)
     rms_norm(x, weight)
     assert "tuning" not in capsys.readouterr().err
     with options.override(autotune=True, bench_repeat=2):

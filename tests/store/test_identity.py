@@ -145,7 +145,8 @@ def test_another_torch_misses_only_for_an_aten_op(project, monkeypatch):
 def test_native_code_is_never_chosen_on_an_older_cpu(project, monkeypatch):
     builder = project.builder(cxx_args=["-march=native"])
     builder.build()
-    monkeypatch.setattr(cpu, "features", lambda older=cpu.features() - {"avx2"}: older)
+    older = cpu.features() - {"avx2"}
+    monkeypatch.setattr(cpu, "features", lambda: older)
     with (
         options.override(jit=False),
         pytest.raises(Unavailable, match="needs the CPU features avx2, which this CPU lacks"),

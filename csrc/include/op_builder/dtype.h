@@ -4,7 +4,8 @@
 #include <op_builder/error.h>
 #include <op_builder/half.h>
 
-// The vendors' own types work with data<T>() too. Their headers are slow, so including them is left to the author.
+// The vendors' own types work with data<T>() too. Their headers are slow, so including them is left to the
+// author.
 struct __half;
 struct __nv_bfloat16;
 struct __hip_bfloat16;
@@ -12,11 +13,12 @@ struct __hip_bfloat16;
 namespace op_builder {
 
 // Each dtype's name here, and in torch.
-#define OP_BUILDER_DTYPES(X)                                                                               \
-  X(Bool, bool) X(UInt8, uint8) X(Int8, int8) X(Int16, int16) X(Int32, int32) X(Int64, int64)              \
-  X(UInt16, uint16) X(UInt32, uint32) X(UInt64, uint64) X(Float16, float16) X(BFloat16, bfloat16)          \
-  X(Float32, float32) X(Float64, float64) X(Complex64, complex64) X(Complex128, complex128)                \
-  X(Float8E4M3, float8_e4m3fn) X(Float8E5M2, float8_e5m2)
+#define OP_BUILDER_DTYPES(X)                                                                                 \
+  X(Bool, bool)                                                                                              \
+  X(UInt8, uint8) X(Int8, int8) X(Int16, int16) X(Int32, int32) X(Int64, int64) X(UInt16, uint16)            \
+      X(UInt32, uint32) X(UInt64, uint64) X(Float16, float16) X(BFloat16, bfloat16) X(Float32, float32)      \
+          X(Float64, float64) X(Complex64, complex64) X(Complex128, complex128) X(Float8E4M3, float8_e4m3fn) \
+              X(Float8E5M2, float8_e5m2)
 
 enum class DType : int32_t {
   Other,
@@ -63,7 +65,8 @@ OP_BUILDER_DTYPE_OF(double, Float64);
 
 // Calls body(T{}) for the T among Types that is `dtype`, and raises if there is none.
 //
-//   op_builder::dispatch<float, op_builder::half>(x.dtype(), [&](auto zero) { using T = decltype(zero); ... });
+//   op_builder::dispatch<float, op_builder::half>(x.dtype(), [&](auto zero) { using T = decltype(zero); ...
+//   });
 template <class... Types, class Body>
 void dispatch(DType dtype, Body&& body) {
   if (!((dtype == DTypeOf<Types>::value && (body(Types{}), true)) || ...)) {

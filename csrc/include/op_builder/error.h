@@ -1,4 +1,5 @@
-// OP_BUILDER_CHECK and its exception. It does without <string> and <sstream>, which would triple a small build.
+// OP_BUILDER_CHECK and its exception. It does without <string> and <sstream>, which would triple a small
+// build.
 #pragma once
 
 #include <cstddef>
@@ -9,11 +10,11 @@
 #define OP_BUILDER_EXPORT __attribute__((visibility("default")))
 
 // Raises RuntimeError in Python unless `condition` holds. The message is its other arguments, joined.
-#define OP_BUILDER_CHECK(condition, ...)                                                     \
-  do {                                                                                       \
-    if (__builtin_expect(!(condition), 0)) {                                                 \
+#define OP_BUILDER_CHECK(condition, ...)                                                    \
+  do {                                                                                      \
+    if (__builtin_expect(!(condition), 0)) {                                                \
       ::op_builder::detail::fail("expected " #condition, ::op_builder::Error(__VA_ARGS__)); \
-    }                                                                                        \
+    }                                                                                       \
   } while (false)
 
 namespace op_builder {

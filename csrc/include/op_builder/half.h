@@ -33,7 +33,8 @@ struct HalfFormat {
     // A subnormal is an exact integer times 2^-24, which is right even where subnormal floats are flushed.
     const uint32_t magnitude = bits & 0x7fffu;
     const uint32_t normal = (magnitude << 13) + (magnitude >= 0x7c00u ? 0x70000000u : 0x38000000u);
-    const uint32_t subnormal = bit_cast<uint32_t>(static_cast<float>(static_cast<int32_t>(magnitude)) * 0x1p-24f);
+    const uint32_t subnormal =
+        bit_cast<uint32_t>(static_cast<float>(static_cast<int32_t>(magnitude)) * 0x1p-24f);
     return bit_cast<float>((magnitude < 0x400u ? subnormal : normal) | (bits & 0x8000u) << 16);
 #endif
   }

@@ -112,7 +112,9 @@ class TensorView {
 template <class Body>
 void parallel_for(int64_t begin, int64_t end, int64_t grain, const Body& body) {
   if (end - begin > grain) {
-    const auto part = [](int64_t from, int64_t to, const void* it) { (*static_cast<const Body*>(it))(from, to); };
+    const auto part = [](int64_t from, int64_t to, const void* it) {
+      (*static_cast<const Body*>(it))(from, to);
+    };
     detail::run_in_parallel(begin, end, grain, part, &body);
   } else if (begin < end) {
     body(begin, end);
@@ -121,7 +123,9 @@ void parallel_for(int64_t begin, int64_t end, int64_t grain, const Body& body) {
 
 // torch's current stream on the tensor's device. For SYCL, include <op_builder/sycl.h>.
 #if defined(OP_BUILDER_CUDA)
-inline CUstream_st* stream(const TensorView& tensor) { return static_cast<CUstream_st*>(launch_of(tensor).stream); }
+inline CUstream_st* stream(const TensorView& tensor) {
+  return static_cast<CUstream_st*>(launch_of(tensor).stream);
+}
 #elif defined(OP_BUILDER_ROCM)
 inline ihipStream_t* stream(const TensorView& tensor) {
   return static_cast<ihipStream_t*>(launch_of(tensor).stream);

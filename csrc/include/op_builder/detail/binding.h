@@ -11,20 +11,20 @@ class Call {
  public:
   Call(const char* op, bool refuses_gradients)
       : op_(op),
-        refuses_gradients_(refuses_gradients && shim.requires_grad && shim.aoti_torch_grad_mode_is_enabled()) {}
+        refuses_gradients_(refuses_gradients && shim.requires_grad &&
+                           shim.aoti_torch_grad_mode_is_enabled()) {}
   ~Call() {
     if (guard_) shim.aoti_torch_delete_device_guard(guard_);
   }
 
   void read(Handle tensor, const char* name, bool written, TensorView& view) {
     int32_t dtype = 0, device_type = 0;
-    const Status failed = shim.aoti_torch_get_data_ptr(tensor, &view.data_) |
-                          shim.aoti_torch_get_dim(tensor, &view.dim_) |
-                          shim.aoti_torch_get_sizes(tensor, &view.sizes_) |
-                          shim.aoti_torch_get_strides(tensor, &view.strides_) |
-                          shim.aoti_torch_get_dtype(tensor, &dtype) |
-                          shim.aoti_torch_get_device_type(tensor, &device_type) |
-                          shim.aoti_torch_get_device_index(tensor, &view.device_index_);
+    const Status failed =
+        shim.aoti_torch_get_data_ptr(tensor, &view.data_) | shim.aoti_torch_get_dim(tensor, &view.dim_) |
+        shim.aoti_torch_get_sizes(tensor, &view.sizes_) |
+        shim.aoti_torch_get_strides(tensor, &view.strides_) | shim.aoti_torch_get_dtype(tensor, &dtype) |
+        shim.aoti_torch_get_device_type(tensor, &device_type) |
+        shim.aoti_torch_get_device_index(tensor, &view.device_index_);
     if (failed) fail(name, " is not a dense tensor");
     view.numel_ = 1;
     for (int64_t d = 0; d < view.dim_; ++d) view.numel_ *= view.sizes_[d];
@@ -54,7 +54,8 @@ class Call {
  private:
   __attribute__((noinline)) void run(void (*body)(const void*), const void* context) {
     if (device_ >= 0) {
-      if (shim.aoti_torch_create_device_guard(device_, &guard_) || !current_stream(device_, &launch_.stream)) {
+      if (shim.aoti_torch_create_device_guard(device_, &guard_) ||
+          !current_stream(device_, &launch_.stream)) {
         fail("torch gave no stream for ", place(device_).what());
       }
     }
@@ -185,7 +186,8 @@ void run_in_parallel(int64_t begin, int64_t end, int64_t grain, void (*body)(int
     try {
       shared.run(from, to, shared.context);
     } catch (...) {
-      if (!__atomic_exchange_n(&shared.failed, true, __ATOMIC_ACQ_REL)) shared.error = std::current_exception();
+      if (!__atomic_exchange_n(&shared.failed, true, __ATOMIC_ACQ_REL))
+        shared.error = std::current_exception();
     }
   };
   const Status failed = shim.torch_parallel_for(begin, end, grain, part, &work);

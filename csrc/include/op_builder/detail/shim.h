@@ -10,23 +10,23 @@ using Handle = void*;
 using Status = int32_t;
 
 // X(result, name, parameters)
-#define OP_BUILDER_SHIM(X)                                                                    \
-  X(Status, aoti_torch_delete_tensor_object, (Handle))                                        \
-  X(Status, aoti_torch_get_data_ptr, (Handle, void**))                                        \
-  X(Status, aoti_torch_get_dim, (Handle, int64_t*))                                           \
-  X(Status, aoti_torch_get_sizes, (Handle, int64_t**))                                        \
-  X(Status, aoti_torch_get_strides, (Handle, int64_t**))                                      \
-  X(Status, aoti_torch_get_dtype, (Handle, int32_t*))                                         \
-  X(Status, aoti_torch_get_device_type, (Handle, int32_t*))                                   \
-  X(Status, aoti_torch_get_device_index, (Handle, int32_t*))                                  \
-  X(size_t, aoti_torch_dtype_element_size, (int32_t))                                         \
-  X(int32_t, aoti_torch_device_type_cpu, ())                                                  \
-  X(bool, aoti_torch_grad_mode_is_enabled, ())                                                \
-  X(Status, aoti_torch_create_device_guard, (int32_t, Handle*))                               \
-  X(Status, aoti_torch_delete_device_guard, (Handle))                                         \
-  X(Status, torch_list_size, (Handle, size_t*))                                               \
-  X(Status, torch_list_get_item, (Handle, size_t, uint64_t*))                                 \
-  X(Status, torch_delete_list, (Handle))                                                      \
+#define OP_BUILDER_SHIM(X)                                      \
+  X(Status, aoti_torch_delete_tensor_object, (Handle))          \
+  X(Status, aoti_torch_get_data_ptr, (Handle, void**))          \
+  X(Status, aoti_torch_get_dim, (Handle, int64_t*))             \
+  X(Status, aoti_torch_get_sizes, (Handle, int64_t**))          \
+  X(Status, aoti_torch_get_strides, (Handle, int64_t**))        \
+  X(Status, aoti_torch_get_dtype, (Handle, int32_t*))           \
+  X(Status, aoti_torch_get_device_type, (Handle, int32_t*))     \
+  X(Status, aoti_torch_get_device_index, (Handle, int32_t*))    \
+  X(size_t, aoti_torch_dtype_element_size, (int32_t))           \
+  X(int32_t, aoti_torch_device_type_cpu, ())                    \
+  X(bool, aoti_torch_grad_mode_is_enabled, ())                  \
+  X(Status, aoti_torch_create_device_guard, (int32_t, Handle*)) \
+  X(Status, aoti_torch_delete_device_guard, (Handle))           \
+  X(Status, torch_list_size, (Handle, size_t*))                 \
+  X(Status, torch_list_get_item, (Handle, size_t, uint64_t*))   \
+  X(Status, torch_delete_list, (Handle))                        \
   X(Status, torch_parallel_for, (int64_t, int64_t, int64_t, void (*)(int64_t, int64_t, void*), void*))
 
 struct Shim {
