@@ -123,7 +123,9 @@ class _Folders:
         """With each path that the compiler reads made absolute, and an item of its own."""
         result = [""]
         for word in words:
-            if result[-1] in FOLDER_FLAGS:
+            if result[-1].startswith("-X") and word.startswith("-"):  # one word, for another tool
+                result.append(word)
+            elif result[-1] in FOLDER_FLAGS:
                 result.append(self.folder(word, "include"))
             elif result[-1] in FILE_FLAGS or (word.endswith(LINK_INPUTS) and not word.startswith("-")):
                 is_here = word.startswith("/") or os.path.exists(os.path.join(self.root, word))

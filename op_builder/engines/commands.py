@@ -40,7 +40,8 @@ def launcher() -> list[str]:
 
 def _unless_given(defaults: Sequence[str], own: Sequence[str]) -> list[str]:
     """nvcc refuses a second -std or -O, so a default gives way to the author's."""
-    given = tuple(prefix for prefix in ("-std", "-O") if any(flag.lstrip("-").startswith(prefix[1:]) for flag in own))
+    patterns = {"-std": r"--?std(=|$)", "-O": r"-O|--optimize"}
+    given = tuple(prefix for prefix, pattern in patterns.items() if any(re.match(pattern, flag) for flag in own))
     return [flag for flag in defaults if not flag.startswith(given)]
 
 
