@@ -20,33 +20,61 @@ __device__ void ban_by_word(Bits* logits, int64_t stride, uint32_t bans, uint32_
   }
 }
 
-// 16 bytes at a time. A vector is read only if it has both kept and banned tokens.
+// 16 bytes of a row, and which of its tokens are banned. It is read only if some are and some are not.
 template <class Bits>
-__device__ void ban_by_vector(Bits* logits, uint32_t bans, Bits banned) {
-  constexpr int kWidth = 16 / sizeof(Bits), kPerWord = 32 / kWidth;
-  constexpr uint32_t kAll = (1u << kWidth) - 1;
+struct Piece {
   using Vector = gpu::Pack<uint32_t, 4>;
-  const int lane = threadIdx.x % kTeam;
-  const uint32_t fill = sizeof(Bits) == 2 ? banned * 0x10001u : banned;
-  Vector* vectors = reinterpret_cast<Vector*>(logits) + lane;
-  Vector values[kPerWord] = {};
-  uint32_t own[kPerWord];
-#pragma unroll
-  for (int i = 0; i < kPerWord; ++i) {
-    own[i] = gpu::from_lane(bans, (i * kTeam + lane) / kPerWord) >> (lane % kPerWord * kWidth) & kAll;
-    if (own[i] && own[i] != kAll) values[i] = vectors[i * kTeam];
+  static constexpr int kWidth = 16 / sizeof(Bits), kPerWord = 32 / kWidth;
+  static constexpr uint32_t kAll = (1u << kWidth) - 1;
+
+  Vector* place;
+  uint32_t bans;
+  Vector values;
+
+  // The `index`-th piece from `logits`, given the bans of its word.
+  __device__ void read(Bits* logits, int index, uint32_t word) {
+    place = reinterpret_cast<Vector*>(logits) + index;
+    bans = word >> (index % kPerWord * kWidth) & kAll;
+    values = {};
+    if (bans && bans != kAll) values = *place;
   }
-#pragma unroll
-  for (int i = 0; i < kPerWord; ++i) {
+
+  __device__ void write(Bits banned) {
+    const uint32_t fill = sizeof(Bits) == 2 ? banned * 0x10001u : banned;
 #pragma unroll
     for (int j = 0; j < 4; ++j) {
-      const uint32_t pair = own[i] >> 2 * j;
+      const uint32_t pair = bans >> 2 * j;
       const uint32_t chosen =
-          sizeof(Bits) == 2 ? ((pair & 1) | (pair & 2) << 15) * 0xffffu : -(own[i] >> j & 1);
-      values[i].at[j] = (values[i].at[j] & ~chosen) | (fill & chosen);
+          sizeof(Bits) == 2 ? ((pair & 1) | (pair & 2) << 15) * 0xffffu : -(bans >> j & 1);
+      values.at[j] = (values.at[j] & ~chosen) | (fill & chosen);
     }
-    if (own[i]) vectors[i * kTeam] = values[i];
+    if (bans) *place = values;
   }
+};
+
+template <class Bits>
+__device__ void ban_by_vector(Bits* logits, uint32_t bans, Bits banned) {
+  constexpr int kPerWord = Piece<Bits>::kPerWord;
+  Piece<Bits> pieces[kPerWord];
+#pragma unroll
+  for (int i = 0; i < kPerWord; ++i) {
+    const int index = i * kTeam + threadIdx.x % kTeam;
+    pieces[i].read(logits, index, gpu::from_lane(bans, index / kPerWord));
+  }
+#pragma unroll
+  for (int i = 0; i < kPerWord; ++i) pieces[i].write(banned);
+}
+
+// For a few rows, where latency is all that counts: one piece for each thread, and the least code on the way
+// to it.
+template <class Bits>
+__global__ void __launch_bounds__(2 * kThreads) apply_to_few(const bitmask::Problem<Bits> p) {
+  const int index = blockIdx.x * 2 * kThreads + threadIdx.x;
+  const uint64_t row = p.row(blockIdx.y);
+  if (row >= static_cast<uint64_t>(p.rows) || index * Piece<Bits>::kWidth >= p.vocab) return;
+  Piece<Bits> piece;
+  piece.read(p.logits + row * p.logits_row, index, ~p.mask[row * p.mask_row + index / Piece<Bits>::kPerWord]);
+  piece.write(p.banned);
 }
 
 template <class Bits, int kGroups>
@@ -86,11 +114,18 @@ void launch(const bitmask::Problem<Bits>& p, Stream stream) {
 void apply_token_bitmask(op_builder::TensorView logits, op_builder::TensorView mask, int64_t vocab,
                          std::optional<op_builder::TensorView> indices) {
   bitmask::with_problem(logits, mask, vocab, indices, [&](const auto& p) {
-    // A small mask needs all the teams that it can get. A large one needs several loads in flight for each.
-    if (p.count * p.words < (1 << 21)) {
-      launch<1>(p, op_builder::stream(logits));
+    const auto stream = op_builder::stream(logits);
+    const int64_t width = 16 / logits.element_size();
+    const bool is_all_pieces = p.logits_column == 1 && p.mask_column == 1 && p.vocab % width == 0 &&
+                               (p.rows == 1 || p.logits_row % width == 0) && gpu::is_aligned(p.logits, 16);
+    // A small mask needs all the threads that it can get. A large one needs several loads in flight for each.
+    if (is_all_pieces && p.count * p.words < (1 << 16)) {
+      const dim3 grid((p.vocab / width + 2 * kThreads - 1) / (2 * kThreads), p.count);
+      apply_to_few<<<grid, 2 * kThreads, 0, stream>>>(p);
+    } else if (p.count * p.words < (1 << 21)) {
+      launch<1>(p, stream);
     } else {
-      launch<4>(p, op_builder::stream(logits));
+      launch<4>(p, stream);
     }
   });
 }

@@ -163,8 +163,8 @@ def _sources(builder: OpBuilder, accelerator: Accelerator, refs: Iterable[str]) 
     sources = tuple(dict.fromkeys(ref for ref in refs if not ref.endswith(_HEADER_SUFFIXES)))
     if stray := [ref for ref in sources if not ref.endswith(suffixes)]:
         raise OpBuilderError(
-            f"{title(builder)} builds for {accelerator.name}, and cannot compile {stray[0].partition('/')[2]}. It takes "
-            f"{', '.join(suffixes)}; GPU sources need CUDAOpBuilder, ROCmOpBuilder or SYCLOpBuilder."
+            f"{title(builder)} builds for {accelerator.name}, and cannot compile {stray[0].partition('/')[2]}. "
+            f"It takes {', '.join(suffixes)}; GPU sources need CUDAOpBuilder, ROCmOpBuilder or SYCLOpBuilder."
         )
     if not sources:
         raise OpBuilderError(f"{title(builder)} has no sources. Define sources() or generated_sources().")

@@ -210,9 +210,8 @@ def load_inline(
 ) -> Any:
     """`torch.utils.cpp_extension.load_inline`, with op-builder's cache. `schemas` and `outputs` make a kernel op.
 
-    >>> ops = op_builder.load_inline(
-    ...     "fill", "void fill(op_builder::TensorView x) { *x.data<float>() = 1; }", schemas=["fill(Tensor(a!) x) -> ()"]
-    ... )
+    >>> source = "void fill(op_builder::TensorView x) { *x.data<float>() = 1; }"
+    >>> ops = op_builder.load_inline("fill", source, schemas=["fill(Tensor(a!) x) -> ()"])
     """
     if sys.platform != "linux":
         return _hand_to_torch("load_inline", dict(locals()))
