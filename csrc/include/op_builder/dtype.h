@@ -13,12 +13,14 @@ struct __hip_bfloat16;
 namespace op_builder {
 
 // Each dtype's name here, and in torch.
-#define OP_BUILDER_DTYPES(X)                                                                                 \
-  X(Bool, bool)                                                                                              \
-  X(UInt8, uint8) X(Int8, int8) X(Int16, int16) X(Int32, int32) X(Int64, int64) X(UInt16, uint16)            \
-      X(UInt32, uint32) X(UInt64, uint64) X(Float16, float16) X(BFloat16, bfloat16) X(Float32, float32)      \
-          X(Float64, float64) X(Complex64, complex64) X(Complex128, complex128) X(Float8E4M3, float8_e4m3fn) \
-              X(Float8E5M2, float8_e5m2)
+// clang-format off
+#define OP_BUILDER_DTYPES(X) \
+  X(Bool, bool) X(UInt8, uint8) X(Int8, int8) X(Int16, int16) \
+  X(Int32, int32) X(Int64, int64) X(UInt16, uint16) X(UInt32, uint32) \
+  X(UInt64, uint64) X(Float16, float16) X(BFloat16, bfloat16) X(Float32, float32) \
+  X(Float64, float64) X(Complex64, complex64) X(Complex128, complex128) X(Float8E4M3, float8_e4m3fn) \
+  X(Float8E5M2, float8_e5m2)
+// clang-format on
 
 enum class DType : int32_t {
   Other,
