@@ -31,7 +31,7 @@ def main(output: str, *saved: str) -> None:
         axes.bar_label(
             bars, [f"{each.ratio:,.{2 if each.ratio < 10 else 0}f}×" for each in results], fontsize=7, padding=2
         )
-        axes.set(xscale="log", xlim=(0.01, 10_000), ylim=(len(results) - 0.3, -0.7))
+        axes.set(xscale="log", xlim=(0.004, 10_000), ylim=(len(results) - 0.3, -0.7))
         axes.set_title(machine, fontsize=9)
         axes.tick_params(labelsize=7)
     panels[-1].set_xlabel("the other's time / op-builder's: right of 1 is a win", fontsize=8)

@@ -22,6 +22,7 @@ class Operator:
     def __init__(self, namespace: str, signature: Signature) -> None:
         self.namespace, self.signature, self.native = namespace, signature, signature.native()
         self.name = f"{namespace}::{signature.name}"
+        self.is_retired = False
         # Whoever claims the op sets these. The second gets a device type without a kernel; it adds one, or raises.
         self.outputs: Callable[..., Any]
         self.on_first_call: Callable[[str], None]

@@ -38,7 +38,7 @@ def _retire(operator: Operator) -> None:
         )
 
     operator.withdraw_all()
-    operator.on_first_call = refuse
+    operator.on_first_call, operator.is_retired = refuse, True
 
 
 def _is_free(namespace: str, signature: Signature, owners: Mapping[str, Owner]) -> bool:
@@ -73,6 +73,7 @@ def claim(namespace: str, wanted: Sequence[tuple[Signature, Mapping[str, Owner]]
                 _operators[name] = Operator(chosen, signature), {}
             operator, holders = _operators[name]
             holders.update(owners)
+            operator.is_retired = False
             claimed.append(operator)
         # The same builders may have held other ops before their schemas were edited.
         for operator in _claims.get(own, []):

@@ -160,7 +160,7 @@ def _generated(builder: OpBuilder) -> dict[str, str]:
 
 def _sources(builder: OpBuilder, accelerator: Accelerator, refs: Iterable[str]) -> tuple[str, ...]:
     suffixes = (*_HOST_SUFFIXES, *accelerator.device_suffixes)
-    sources = tuple(dict.fromkeys(ref for ref in refs if not ref.endswith(_HEADER_SUFFIXES)))
+    sources = tuple(dict.fromkeys(refs))
     if stray := [ref for ref in sources if not ref.endswith(suffixes)]:
         raise OpBuilderError(
             f"{title(builder)} builds for {accelerator.name}, and cannot compile {stray[0].partition('/')[2]}. "
@@ -194,7 +194,8 @@ def _plan(builder: OpBuilder, wanted: Targets, origin: Origin) -> Plan:
     def flags(hook: str, value: Any) -> tuple[str, ...]:
         return folders.flags(builder._arguments(texts(builder, hook, value)))
 
-    refs = [folders.file(path, "source")[1] for path in texts(builder, "sources", builder.sources())]
+    listed = texts(builder, "sources", builder.sources())
+    refs = [folders.file(path, "source")[1] for path in listed if not path.endswith(_HEADER_SUFFIXES)]
     generated = _generated(builder)
     suffixes = (*_HOST_SUFFIXES, ".cu", ".hip", ".sycl")
     refs += [f"{GENERATED}/{name}" for name in generated if name.endswith(suffixes)]

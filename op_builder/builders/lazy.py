@@ -24,6 +24,8 @@ class _LazyLibrary:
     def __init__(self, builders: Sequence[OpBuilder], fallback: object) -> None:
         self._builders, self._fallback = builders, fallback
         self._loaded: dict[str, Any] = {}
+        # A bare function stands in for one op only: the first that is called.
+        self._first_op: str | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         return partial(lazy, fallback=self._fallback), tuple(self._builders)
@@ -58,10 +60,10 @@ class _LazyLibrary:
         device = next((each for each in devices if each != "cpu"), "cpu")
         if device not in self._loaded:
             self._loaded[device] = self._load(device)
-        loaded = self._loaded[device]
+        loaded, self._first_op = self._loaded[device], self._first_op or op
         if not isinstance(loaded, OpBuilderError):
             return getattr(loaded, op)(*args, **kwargs)
-        if function := _fallback_for(self._fallback, op, is_only_op=True):
+        if function := _fallback_for(self._fallback, op, is_only_op=op == self._first_op):
             return function(*args, **kwargs)
         raise loaded
 
@@ -79,6 +81,8 @@ def lazy(*builders: OpBuilder, fallback: object = None) -> Any:
         raise OpBuilderError(f"lazy() takes one or more builder instances, such as lazy(Axpy()); it got {builders!r}.")
     kernels = [describe.kind_of(builder) == "kernel" for builder in builders]
     if not all(kernels):
+        if len({builder._BACKEND for builder in builders}) < len(builders):
+            raise OpBuilderError("lazy() takes one ATen or stable builder for each backend. Call it once for each op.")
         return _LazyLibrary(builders, fallback)
 
     from op_builder.binding import registry

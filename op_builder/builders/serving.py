@@ -103,7 +103,8 @@ def define(builders: Sequence[OpBuilder]) -> list[Operator]:
 
     def owner(builder: OpBuilder) -> registry.Owner:
         parameters = repr(sorted(builder._parameters().items()))
-        return registry.Owner(type(builder).__module__.partition(".")[0], describe.title(builder), parameters)
+        title = f"{describe.title(builder)} ({describe.name_of(builder)})"
+        return registry.Owner(type(builder).__module__.partition(".")[0], title, parameters)
 
     claims = [(signature, {name: owner(b) for name, b in holders.items()}) for signature, holders in wanted.values()]
     defined = registry.claim(describe.namespace_of(builders[0]), claims)
@@ -179,7 +180,7 @@ def namespace(defined: Sequence[Operator]) -> Any:
     found = getattr(runtime.torch().ops, name)
     for operator in defined:
         picklable(getattr(found, operator.signature.name), getattr, found, operator.signature.name)
-    ours = [operator for operator in _builders if operator.namespace == name]
+    ours = [operator for operator in _builders if operator.namespace == name and not operator.is_retired]
     builders = {id(builder): builder for operator in ours for builder in _builders[operator].values()}
     fallbacks = {operator.signature.name: _fallbacks[operator] for operator in ours if operator in _fallbacks}
     return picklable(found, partial(lazy, fallback=fallbacks or None), *builders.values())

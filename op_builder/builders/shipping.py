@@ -33,10 +33,12 @@ def orders(builder: OpBuilder) -> list[Order]:
 
 def source_files(builder: OpBuilder) -> list[str]:
     """Its sources and the headers that they include. This needs neither torch nor a compiler."""
-    plan = orders(builder)[0].describe(None)
-    dependencies = Dependencies(Request(plan), (), {})
-    found = {ref for source in plan.sources for ref, digest in dependencies.reach(source).items() if digest}
-    return sorted(plan.path(ref) for ref in found if not ref.startswith((OURS, GENERATED)))
+    paths: set[str] = set()
+    for plan in (order.describe(None) for order in orders(builder)):
+        dependencies = Dependencies(Request(plan), (), {})
+        found = {ref for source in plan.sources for ref, digest in dependencies.reach(source).items() if digest}
+        paths |= {plan.path(ref) for ref in found if not ref.startswith((OURS, GENERATED))}
+    return sorted(paths)
 
 
 def _portable(order: Order) -> Entry:

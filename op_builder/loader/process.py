@@ -124,7 +124,10 @@ def open_library(entry: Entry, plan: Plan, is_shipped: bool, shares_symbols: boo
     claims: list[tuple[str, ...]] = [
         (plan.module, how, n) for how, names in entry.manifest.registers.items() for n in names
     ]
+    shared = plan.module, "symbols", plan.backend
     with lock:
+        if _holders.get(shared, digest) != digest:
+            raise _restart(plan, "other ops depend on it, and would go on calling its earlier version")
         if digest not in _by_digest:
             _by_digest[digest] = _open(entry, plan)
         elif any(_holders.get(claim) != digest for claim in claims):
@@ -133,7 +136,6 @@ def open_library(entry: Entry, plan: Plan, is_shipped: bool, shares_symbols: boo
         _by_name.setdefault(plan.name, {})[entry.folder] = entry, is_shipped
         library = _by_digest[digest]
         if shares_symbols:
-            if _holders.setdefault((plan.module, "symbols", plan.backend), digest) != digest:
-                raise _restart(plan, "other ops depend on it, and would go on calling its earlier version")
+            _holders[shared] = digest
             ctypes.CDLL(library.entry.library, os.RTLD_NOW | os.RTLD_NOLOAD | os.RTLD_GLOBAL)
         return library._replace(entry=entry)  # other sources may have given the same bytes

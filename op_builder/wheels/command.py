@@ -37,7 +37,10 @@ def _package(builder: OpBuilder) -> str:
             f"{type(builder).__name__} is defined in setup.py, where no installed code can reach it. Move it into the "
             "package, or give it an absolute_name()."
         )
-    return getattr(sys.modules.get(type(builder).__module__), "__package__", None) or ""
+    package = getattr(sys.modules.get(type(builder).__module__), "__package__", None) or ""
+    if package and absolute:
+        raise OpBuilderError(f"the absolute_name() {absolute} is outside the package. Use {package}.{absolute}.")
+    return package
 
 
 def _check_torch(builders: Sequence[OpBuilder]) -> None:

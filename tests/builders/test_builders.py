@@ -6,8 +6,8 @@ import torch
 
 import op_builder
 from op_builder import CompileError, OpBuilderError, OpBuilderWarning, Unavailable, options
-from op_builder.builders import describe
-from tests.support import kernel_op, needs_stable_abi, unique_name
+from op_builder.builders import describe, shipping
+from tests.support import Project, kernel_op, needs_stable_abi, unique_name
 
 pytestmark = pytest.mark.core
 
@@ -149,3 +149,20 @@ def test_lazy_refuses_classes_and_builders_that_disagree():
             kernel_op("", "f(Tensor x) -> ()", name=name),
             kernel_op("", "f(Tensor y) -> ()", name=name, base=op_builder.CUDAOpBuilder),
         )
+
+
+def test_an_aten_librarys_bare_fallback_stands_for_one_op_and_a_backend_has_one_builder(tmp_path):
+    made = Project(tmp_path, "aten")
+    ops = op_builder.lazy(made.builder(is_compatible=False), fallback=lambda: 5)
+    with pytest.warns(OpBuilderWarning):
+        assert ops.value() == 5
+    with pytest.raises(Unavailable, match="cannot be built"):
+        ops.another()
+    with pytest.raises(OpBuilderError, match="one ATen or stable builder for each backend"):
+        op_builder.lazy(made.builder(), made.builder())
+
+
+def test_the_sources_of_every_target_travel(kernel):
+    levels = [kernel.write(f"{level}.cpp", "") for level in ("avx2", "baseline")]
+    builder = kernel.builder(default_targets="baseline avx2", sources=lambda self: [f"{self.targets[0]}.cpp"])
+    assert shipping.source_files(builder) == list(map(str, levels))

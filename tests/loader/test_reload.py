@@ -111,6 +111,8 @@ def test_depends_loads_first_and_shares_symbols(project):
     assert project.value(depends=[base(100)]) == 111
     with pytest.raises(RestartRequired, match="other ops depend on it"):
         project.value(depends=[base(200)])
+    with pytest.raises(RestartRequired, match="other ops depend on it"):
+        base(200).load()
 
 
 def test_a_circle_of_dependencies_is_named(kernel):
@@ -200,3 +202,17 @@ def test_kernel_and_stable_ops_say_what_they_need_of_an_old_torch(tmp_path, monk
             builder.load()
     with pytest.raises(Unavailable, match=r"needs torch 2\.10"):
         made.call(op_builder.lazy(made.builder()))
+
+
+def test_instances_that_differ_only_by_name_stand_side_by_side(kernel):
+    kind = type(kernel.builder(NAMESPACE=kernel.name, defines=lambda self: {"EXTRA": len(self.name)}))
+    loaded = [kind(name).load() for name in ("a", "bb")]
+    assert [kernel.call(ops) for ops in loaded] == [12, 13]
+
+
+@needs_stable_abi
+def test_a_namespace_can_be_copied_after_an_op_was_removed():
+    name, source = unique_name(), "void f(TensorView x) { *x.data<float>() = 1; } void g(TensorView) {}"
+    op_builder.lazy(kernel_op(source, "f(Tensor(a!) x) -> ()", "g(Tensor x) -> ()", name=name))
+    copy.deepcopy(op_builder.lazy(kernel_op(source, "f(Tensor(a!) x) -> ()", name=name))).f(x := torch.zeros(1))
+    assert x.item() == 1
