@@ -24,7 +24,7 @@ pytestmark = pytest.mark.core
         ({"sources": ["op.cu"]}, "cannot compile op.cu.*CUDAOpBuilder"),
         ({"cxx_args": ["-DA=1\nrule x"]}, "line break"),
         ({"defines": {"A B": 1}}, r"a name in defines\(\) of .* is 'A B'"),
-        ({"generated_sources": {"../x.cpp": ""}}, "expected a relative name"),
+        ({"generated_sources": {"../x.cpp": ""}}, "expected a plain name"),
         ({"default_targets": "sse9"}, r"'sse9' in default_targets\(\) of .* is not a target"),
     ],
 )

@@ -97,7 +97,7 @@ def test_the_check_really_compiles_and_runs(capsys, compiler, monkeypatch):
     for variable in ("ROCM_HOME", "SYCL_HOME"):
         monkeypatch.delenv(variable, raising=False)
     assert "ran on cpu" in output(capsys, "report", "--check")["backends"]["cpu"]["check"]["result"]
-    compiler.behave("link", before="echo 'ld: cannot find crti.o'; exit 1")
+    compiler.behave("link", before="echo 'ld: cannot find crti.o' >&2; exit 1")
     assert main(["report", "--check"]) == 1
     assert "check FAILED: ld: cannot find crti.o" in capsys.readouterr().out
 
