@@ -1,4 +1,5 @@
 // ban(logits, bans, banned) writes `banned` to each of 32 contiguous logits whose bit is set in `bans`.
+// with_bans(words) has a bit for each of 32 contiguous words of a mask that bans any token.
 #pragma once
 
 #include <cstdint>
@@ -15,6 +16,20 @@ namespace bitmask {
 template <class Bits>
 inline void ban_each(Bits* logits, int64_t stride, uint32_t bans, Bits banned) {
   for (; bans; bans &= bans - 1) logits[__builtin_ctz(bans) * stride] = banned;
+}
+
+inline uint32_t with_bans(const int32_t* words) {
+  uint32_t found = 0;
+#if defined(__AVX2__)
+  for (int at = 0; at < 32; at += 8) {
+    const __m256i eight = _mm256_loadu_si256(reinterpret_cast<const __m256i*>(words + at));
+    const __m256i keeps_all = _mm256_cmpeq_epi32(eight, _mm256_set1_epi32(-1));
+    found |= static_cast<uint32_t>(_mm256_movemask_ps(_mm256_castsi256_ps(keeps_all)) ^ 0xff) << at;
+  }
+#else
+  for (int at = 0; at < 32; ++at) found |= static_cast<uint32_t>(words[at] != -1) << at;
+#endif
+  return found;
 }
 
 #if defined(__AVX512BW__)

@@ -12,6 +12,12 @@ void apply(const bitmask::Problem<Bits> p, int64_t row, int64_t begin, int64_t e
   const int32_t* mask = p.mask + row * p.mask_row;
   const int64_t whole = p.logits_column != 1 ? 0 : p.vocab / 32 < end ? p.vocab / 32 : end;
   int64_t word = begin;
+  for (; p.mask_column == 1 && word + 32 <= whole; word += 32) {
+    for (uint32_t busy = bitmask::with_bans(mask + word); busy; busy &= busy - 1) {
+      const int64_t at = word + __builtin_ctz(busy);
+      bitmask::ban(logits + at * 32, ~mask[at], p.banned);
+    }
+  }
   for (; word < whole; ++word) {
     if (const uint32_t bans = ~mask[word * p.mask_column]) bitmask::ban(logits + word * 32, bans, p.banned);
   }
