@@ -66,8 +66,50 @@ struct Batch {
   }
 };
 
+inline bool is_laid_out_alike(const op_builder::TensorView& a, const op_builder::TensorView& b) {
+  bool alike = a.sizes() == b.sizes();
+  for (int64_t d = 0; alike && d < a.dim(); ++d)
+    alike = a.sizes()[d] == 1 || a.strides()[d] == b.strides()[d];
+  return alike || (a.numel() == 0 && b.numel() == 0);
+}
+
+// Hands out a moment of each parameter in turn. It is a tensor of its own, or the next part of a block.
+class Moments {
+ public:
+  Moments(Tensors tensors, bool in_blocks) : tensors_(tensors), in_blocks_(in_blocks) {}
+
+  float* next(const op_builder::TensorView& param) {
+    if (!in_blocks_) {
+      OP_BUILDER_CHECK(index_ < tensors_.size() && is_laid_out_alike(param, tensors_[index_]),
+                       "a parameter of shape ", param.sizes(),
+                       " differs in shape or strides from its moments");
+      return tensors_[index_++].data<float>();
+    }
+    const int64_t room = (param.numel() + kAlignment - 1) / kAlignment * kAlignment;
+    if (!left_ && index_ < tensors_.size() && (room || !index_)) {
+      const op_builder::TensorView& block = tensors_[index_++];
+      at_ = block.data<float>(), left_ = block.is_contiguous() ? block.numel() : 0;
+    }
+    OP_BUILDER_CHECK(room <= left_ && param.is_contiguous(), "a parameter of shape ", param.sizes(),
+                     " differs in shape or strides from its moments");
+    at_ += room, left_ -= room;
+    return at_ - room;
+  }
+
+  bool is_used_up() const { return !left_ && index_ == tensors_.size(); }
+
+ private:
+  static constexpr int64_t kAlignment = 16;
+  Tensors tensors_;
+  bool in_blocks_;
+  int64_t index_ = 0, left_ = 0;
+  float* at_ = nullptr;
+};
+
 struct Step {
   Tensors params, grads, means, squares;
+  bool in_blocks;
+  // One for each parameter, or one for all.
   op_builder::Span<int64_t> steps;
   double lr, beta1, beta2, eps, weight_decay;
   bool decoupled;
@@ -76,10 +118,12 @@ struct Step {
   template <int kCapacity, int kChunk, class Launch>
   void run(const Launch& launch) const {
     const int64_t count = params.size();
-    OP_BUILDER_CHECK(
-        grads.size() == count && means.size() == count && squares.size() == count && steps.size() == count,
-        "the lists differ in length");
-    for (int64_t i = 0; i < count; ++i) check(i);
+    OP_BUILDER_CHECK(grads.size() == count && (steps.size() == count || steps.size() == 1),
+                     "the lists differ in length");
+    Moments mean(means, in_blocks), square(squares, in_blocks);
+    for (int64_t i = 0; i < count; ++i) check(i), mean.next(params[i]), square.next(params[i]);
+    OP_BUILDER_CHECK(mean.is_used_up() && square.is_used_up(),
+                     "the parameters are smaller than their moments");
     run_for<float, kCapacity, kChunk>(launch);
     run_for<op_builder::half, kCapacity, kChunk>(launch);
     run_for<op_builder::bfloat16, kCapacity, kChunk>(launch);
@@ -98,24 +142,16 @@ struct Step {
     return span >= tensor.numel();
   }
 
-  static bool is_laid_out_alike(const op_builder::TensorView& a, const op_builder::TensorView& b) {
-    bool alike = a.sizes() == b.sizes();
-    for (int64_t d = 0; alike && d < a.dim(); ++d)
-      alike = a.sizes()[d] == 1 || a.strides()[d] == b.strides()[d];
-    return alike || (a.numel() == 0 && b.numel() == 0);
-  }
+  int64_t step_of(int64_t i) const { return steps[steps.size() == 1 ? 0 : i]; }
 
   void check(int64_t i) const {
     const op_builder::TensorView& param = params[i];
     op_builder::dispatch_floats(param.dtype(), [&](auto zero) { grads[i].data<decltype(zero)>(); });
-    means[i].data<float>(), squares[i].data<float>();
-    OP_BUILDER_CHECK(steps[i] > 0, "steps count from 1");
+    OP_BUILDER_CHECK(step_of(i) > 0, "steps count from 1");
     OP_BUILDER_CHECK(is_dense(param), "a parameter of shape ", param.sizes(), " has strides ",
                      param.strides(), ", with gaps or overlaps; make it contiguous");
-    OP_BUILDER_CHECK(is_laid_out_alike(param, grads[i]) && is_laid_out_alike(param, means[i]) &&
-                         is_laid_out_alike(param, squares[i]),
-                     "a parameter of shape ", param.sizes(),
-                     " differs in shape or strides from its gradient or its moments");
+    OP_BUILDER_CHECK(is_laid_out_alike(param, grads[i]), "a parameter of shape ", param.sizes(),
+                     " differs in shape or strides from its gradient");
   }
 
   template <class T, int kCapacity, int kChunk, class Launch>
@@ -129,17 +165,18 @@ struct Step {
                    float(decoupled ? lr * weight_decay : 0)};
     int64_t step = 0;
     float step_size = 0, root_correction = 0;
+    Moments all_means(means, in_blocks), all_squares(squares, in_blocks);
     for (int64_t i = 0; i < params.size(); ++i) {
       const int64_t size = params[i].numel();
+      float *mean = all_means.next(params[i]), *square = all_squares.next(params[i]);
       if (params[i].dtype() != op_builder::DTypeOf<T>::value || size == 0) continue;
-      if (steps[i] != step) {
-        step = steps[i];
+      if (step_of(i) != step) {
+        step = step_of(i);
         step_size = float(lr / (1 - __builtin_pow(beta1, double(step))));
         root_correction = float(1 / __builtin_sqrt(1 - __builtin_pow(beta2, double(step))));
       }
-      batch.tensors[batch.count] = {
-          params[i].data<T>(), grads[i].data<T>(), means[i].data<float>(), squares[i].data<float>(), size,
-          step_size,           root_correction};
+      batch.tensors[batch.count] = {params[i].data<T>(), grads[i].data<T>(), mean, square, size,
+                                    step_size,           root_correction};
       batch.first_chunk[batch.count + 1] = batch.chunks() + static_cast<int>((size + kChunk - 1) / kChunk);
       if (++batch.count == kCapacity) launch(batch), batch.count = 0;
     }

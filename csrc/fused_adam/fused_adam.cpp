@@ -25,9 +25,10 @@ void update(const adam::Tensor<T> tensor, int64_t begin, const adam::Rates rates
 }  // namespace
 
 void adam_step(adam::Tensors params, adam::Tensors grads, adam::Tensors means, adam::Tensors squares,
-               op_builder::Span<int64_t> steps, double lr, double beta1, double beta2, double eps,
-               double weight_decay, bool decoupled) {
-  const adam::Step step{params, grads, means, squares, steps, lr, beta1, beta2, eps, weight_decay, decoupled};
+               bool in_blocks, op_builder::Span<int64_t> steps, double lr, double beta1, double beta2,
+               double eps, double weight_decay, bool decoupled) {
+  const adam::Step step{params, grads, means, squares, in_blocks,    steps,
+                        lr,     beta1, beta2, eps,     weight_decay, decoupled};
   step.run<256, kChunk>([](const auto& batch) {
     op_builder::parallel_for(0, batch.chunks(), kChunksPerTask, [&](int64_t begin, int64_t end) {
       for (int64_t chunk = begin; chunk < end; ++chunk) {

@@ -42,9 +42,10 @@ __global__ void __launch_bounds__(kThreads) update(const adam::Batch<T, kCapacit
 }  // namespace
 
 void adam_step(adam::Tensors params, adam::Tensors grads, adam::Tensors means, adam::Tensors squares,
-               op_builder::Span<int64_t> steps, double lr, double beta1, double beta2, double eps,
-               double weight_decay, bool decoupled) {
-  const adam::Step step{params, grads, means, squares, steps, lr, beta1, beta2, eps, weight_decay, decoupled};
+               bool in_blocks, op_builder::Span<int64_t> steps, double lr, double beta1, double beta2,
+               double eps, double weight_decay, bool decoupled) {
+  const adam::Step step{params, grads, means, squares, in_blocks,    steps,
+                        lr,     beta1, beta2, eps,     weight_decay, decoupled};
   step.run<kCapacity, kChunk>([&](const auto& batch) {
     static_assert(sizeof batch <= 4096);
     update<<<batch.chunks(), kThreads, 0, op_builder::stream(params[0])>>>(batch);

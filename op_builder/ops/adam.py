@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
-from itertools import chain
+from collections.abc import Callable, Iterable, Sequence
+from functools import cached_property
 from typing import Any
 
 import torch
 from torch.optim.optimizer import ParamsT
 
 from op_builder.ops.bundled import Bundled, OnCPU, OnGPU, OnSYCL, register
+from op_builder.ops.moments import Blocks
 
 _MOMENTS = ("exp_avg", "exp_avg_sq")
 
@@ -21,7 +22,8 @@ class _Adam(Bundled):
     def schemas(self) -> Iterable[str]:
         return [
             "adam_step(Tensor(a!)[] params, Tensor[] grads, Tensor(b!)[] exp_avgs, Tensor(c!)[] exp_avg_sqs, "
-            "int[] steps, float lr, float beta1, float beta2, float eps, float weight_decay, bool decoupled) -> ()"
+            "bool in_blocks, int[] steps, float lr, float beta1, float beta2, float eps, float weight_decay, "
+            "bool decoupled) -> ()"
         ]
 
 
@@ -55,6 +57,15 @@ def _laid_out_like(param: torch.Tensor, grad: torch.Tensor) -> torch.Tensor:
     if grad.layout != torch.strided:
         raise RuntimeError("FusedAdam does not take sparse gradients. Use torch.optim.SparseAdam for those parameters.")
     return grad if grad.stride() == param.stride() else torch.empty_like(param).copy_(grad)
+
+
+def _are_contiguous(tensors: Iterable[torch.Tensor]) -> bool:
+    return all(map(torch.Tensor.is_contiguous, tensors))
+
+
+def _by_device(params: list[torch.Tensor]) -> list[list[torch.Tensor]]:
+    devices = dict.fromkeys(map(torch.Tensor.get_device, params))
+    return [params] if len(devices) == 1 else [[p for p in params if p.get_device() == each] for each in devices]
 
 
 class FusedAdam(torch.optim.Optimizer):
@@ -91,15 +102,20 @@ class FusedAdam(torch.optim.Optimizer):
         super().load_state_dict(state_dict)
         for group in self.param_groups:
             group.setdefault("decoupled_weight_decay", self.defaults["decoupled_weight_decay"])
-        # torch has cast the moments to each parameter's dtype, so they are taken from the source again.
-        saved, own = (chain(*(g["params"] for g in gs)) for gs in (state_dict["param_groups"], self.param_groups))
-        for index, param in zip(saved, own, strict=True):
-            if state := self.state.get(param):
-                source = state_dict["state"].get(index, state)
-                state["step"] = int(state["step"])
-                state.update(
-                    {name: torch.empty_like(param, dtype=torch.float32).copy_(source[name]) for name in _MOMENTS}
-                )
+        self._blocks.clear()
+        for number, (saved, group) in enumerate(zip(state_dict["param_groups"], self.param_groups, strict=True)):
+            # torch has cast the moments to each parameter's dtype, so they are taken from the source again.
+            sources = {
+                param: state_dict["state"].get(index) or dict(self.state[param])
+                for index, param in zip(saved["params"], group["params"], strict=True)
+                if self.state.get(param)
+            }
+            for params in _by_device(list(sources)):
+                self._start(number, params)
+            for param, source in sources.items():
+                self.state[param]["step"] = int(source["step"])
+                for name in _MOMENTS:
+                    self.state[param][name].copy_(source[name])
 
     @torch.no_grad()
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
@@ -107,30 +123,44 @@ class FusedAdam(torch.optim.Optimizer):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        for group in self.param_groups:
-            for params, grads, states in self._by_device(group):
-                steps = [state["step"] + 1 for state in states]
-                means, squares = ([state[name] for state in states] for name in _MOMENTS)
-                rates = map(float, (group["lr"], *group["betas"], group["eps"], group["weight_decay"]))
-                _ops.adam_step.default(params, grads, means, squares, steps, *rates, group["decoupled_weight_decay"])
-                for state, step in zip(states, steps, strict=True):
-                    state["step"] = step
+        for number, group in enumerate(self.param_groups):
+            for params in _by_device([param for param in group["params"] if param.grad is not None]):
+                self._update(number, params)
         return loss
 
-    def _by_device(self, group: dict[str, Any]) -> Iterable[tuple[list[Any], list[Any], list[Any]]]:
-        """(parameters, gradients, states). With thousands of small tensors, this loop is much of a step."""
-        found: dict[int, tuple[list[Any], list[Any], list[Any]]] = {}
-        all_states, current = self.state, None
-        for param in group["params"]:
-            if (grad := param.grad) is None:
-                continue
-            if not (param.is_contiguous() and grad.is_contiguous()):
-                grad = _laid_out_like(param, grad)
-            if not (state := all_states[param]):
-                state.update({name: torch.zeros_like(param, dtype=torch.float32) for name in _MOMENTS}, step=0)
-            if (device := param.get_device()) != current:
-                current, (params, grads, states) = device, found.setdefault(device, ([], [], []))
-            params.append(param)
-            grads.append(grad)
-            states.append(state)
-        return found.values()
+    @cached_property
+    def _blocks(self) -> dict[tuple[int, torch.device, str], Blocks]:
+        """By group, device and moment. A pickled optimizer comes back without it, and without `__init__`."""
+        return {}
+
+    def _start(self, number: int, params: Sequence[torch.Tensor]) -> None:
+        for name in _MOMENTS:
+            zeros = (torch.zeros_like(param, dtype=torch.float32) for param in params)
+            blocks = self._blocks[number, params[0].device, name] = Blocks()
+            for param, moment in zip(params, blocks.zeros(params) if _are_contiguous(params) else zeros, strict=True):
+                self.state[param].update({"step": 0, name: moment})
+
+    def _update(self, number: int, params: list[Any]) -> None:
+        """With thousands of small tensors, each pass over them here is a good part of a step."""
+        group, grads = self.param_groups[number], [param.grad for param in params]
+        is_plain = _are_contiguous(params) and _are_contiguous(grads)
+        if not is_plain:
+            grads = list(map(_laid_out_like, params, grads))
+        states = list(map(self.state.__getitem__, params))
+        if not all(states):
+            self._start(number, [param for param in params if not self.state[param]])
+        moments = [[state[name] for state in states] for name in _MOMENTS]
+        known = [self._blocks.get((number, params[0].device, name)) for name in _MOMENTS]
+        blocks = [is_plain and each and each.holding(tensors) for each, tensors in zip(known, moments, strict=True)]
+        steps = [state["step"] + 1 for state in states]
+        _ops.adam_step.default(
+            params,
+            grads,
+            *(blocks if all(blocks) else moments),
+            all(blocks),
+            steps[:1] if steps.count(steps[0]) == len(steps) else steps,
+            *map(float, (group["lr"], *group["betas"], group["eps"], group["weight_decay"])),
+            group["decoupled_weight_decay"],
+        )
+        for state, step in zip(states, steps, strict=True):
+            state["step"] = step

@@ -2,8 +2,10 @@ import copy
 
 import pytest
 import torch
+from torch.multiprocessing.reductions import StorageWeakRef
+from torch.utils._python_dispatch import TorchDispatchMode
 
-from op_builder.ops import FusedAdam
+from op_builder.ops import FusedAdam, moments
 
 SHAPES = [(1,), (0,), (33,), (5, 1031), (3, 4096)]
 
@@ -90,6 +92,78 @@ def test_the_state_is_two_float32_moments_that_survive_a_checkpoint(device):
     assert second.state[after[0]]["exp_avg_sq"].dtype == torch.float32
 
 
+def moment_lists(optimizer):
+    """How many tensors a step hands the op for each moment."""
+    seen = []
+
+    class Spy(TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            if "adam_step" in op.name():
+                seen.extend(map(len, args[2:4]))
+            return op(*args, **kwargs or {})
+
+    with Spy():
+        optimizer.step()
+    return seen
+
+
+def test_small_moments_cross_as_blocks_also_after_a_checkpoint(device, monkeypatch):
+    monkeypatch.setattr(moments, "_BLOCK", 64)
+    ours = parameters(device, shapes=[(0,), (3,), (17,), (), (2, 50), (0,), (5,), (0,)])
+    theirs = copies(ours)
+    optimizers = FusedAdam(ours), torch.optim.AdamW(theirs)
+    for _ in range(2):
+        step_all(*optimizers)
+        assert moment_lists(optimizers[0]) == [3, 3]
+        optimizers[1].step()
+        torch.testing.assert_close(ours, theirs)
+        torch.testing.assert_close(optimizers[0].state[ours[6]]["exp_avg"], optimizers[1].state[theirs[6]]["exp_avg"])
+        optimizers[0].load_state_dict(optimizers[0].state_dict())
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda state: state.update(exp_avg=state["exp_avg"] + 1),
+        lambda state: setattr(state["exp_avg_sq"], "data", state["exp_avg_sq"] + 1),
+        lambda state: state["exp_avg"].fill_(1),
+        dict.clear,
+    ],
+)
+def test_a_users_change_to_the_state_takes_effect(device, change):
+    ours = parameters(device)
+    theirs = copies(ours)
+    optimizers = FusedAdam(ours), torch.optim.AdamW(theirs)
+    step_all(*optimizers)
+    for optimizer, side in zip(optimizers, (ours, theirs), strict=True):
+        change(optimizer.state[side[2]])
+    step_all(*optimizers)
+    torch.testing.assert_close(ours, theirs)
+
+
+def test_moments_that_are_moved_away_are_freed_and_a_pickle_goes_on(device):
+    optimizer = FusedAdam(ours := parameters(device))
+    step_all(optimizer)
+    twin = copy.deepcopy(optimizer)
+    block = StorageWeakRef(optimizer.state[ours[0]]["exp_avg"].untyped_storage())
+    for state in optimizer.state.values():
+        assert not block.expired()
+        state["exp_avg"].data = state["exp_avg"].clone()
+    assert block.expired()
+    step_all(optimizer, twin)
+    torch.testing.assert_close(ours, twin.param_groups[0]["params"], rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("size", [1, 1000])
+def test_a_parameter_resized_without_its_moments_is_refused(device, size):
+    optimizer = FusedAdam(ours := parameters(device, shapes=[(100,), (100,)]))
+    step_all(optimizer)
+    ours[0].data = torch.ones(size, device=device)
+    with pytest.raises(RuntimeError, match=r"(from its|than their) moments"):
+        step_all(optimizer)
+    assert ours[0].eq(1).all()
+
+
 def test_other_layouts_and_unaligned_views_give_the_right_result(device):
     ours = [
         torch.randn(2, 3, 4, 5, device=device).to(memory_format=torch.channels_last),
@@ -118,7 +192,7 @@ def test_what_it_cannot_update_is_named_and_nothing_changes(device, make, grad, 
     optimizer = FusedAdam([good, bad])
     with pytest.raises(RuntimeError, match=message):
         optimizer.step()
-    assert good.tolist() == [1] * 8 and optimizer.state[good]["step"] == 0
+    assert good.tolist() == [1] * 8 and optimizer.state[good].get("step", 0) == 0
 
 
 def test_a_step_allocates_nothing_and_runs_its_closure(device):
