@@ -11,6 +11,7 @@ import torch
 from op_builder.binding.schema import Signature
 
 Kernel = Callable[..., Any]
+_plain_devices: dict[int, str | None] = {}
 
 
 def tensors_in(values: Iterable[Any]) -> list[torch.Tensor]:
@@ -29,6 +30,15 @@ def refuse(name: str) -> RuntimeError:
     )
 
 
+def plain_device(keyset: Any) -> str | None:
+    """The call's device type, if the dispatcher has nothing between autograd and that device's kernel."""
+    bits = keyset.raw_repr()
+    if bits not in _plain_devices:
+        below = (keyset & torch._C._after_autograd_keyset).highestPriorityTypeId().name
+        _plain_devices[bits] = below.lower() if below in ("CPU", "CUDA", "XPU") else None
+    return _plain_devices[bits]
+
+
 def _below(op: Any, keyset: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     with torch._C._AutoDispatchBelowAutograd():
         return op.redispatch(keyset & torch._C._after_autograd_keyset, *args, **kwargs)
@@ -37,7 +47,7 @@ def _below(op: Any, keyset: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) 
 def for_mutation(op: Any, signature: Signature) -> Kernel:
     """What the binding does in C++ wherever it can."""
 
-    def kernel(keyset: Any, *args: Any, **kwargs: Any) -> None:
+    def kernel(keyset: Any, /, *args: Any, **kwargs: Any) -> None:
         if wants_gradient(args, kwargs):
             raise refuse(signature.name)
         values = zip(signature.arguments, signature.values(args, kwargs), strict=True)
@@ -62,24 +72,21 @@ def _without_backward() -> Any:
     return WithoutBackward
 
 
-def for_results(op: Any, signature: Signature, compute: Kernel) -> Kernel:
+def for_results(
+    op: Any, signature: Signature, compute: Callable[[str, tuple[Any, ...], dict[str, Any]], Any]
+) -> Kernel:
     """Defers to `torch.library.register_autograd`. Without that, the results raise when they are differentiated.
 
     It is registered for each device's own autograd key, which leaves the `Autograd` key free for the author.
     """
     name, autograd = op.name(), torch._C.DispatchKey.Autograd
     mutates = any(argument.mutated for argument in signature.arguments)
-    is_plain: dict[int, bool] = {}
 
-    def kernel(keyset: Any, *args: Any, **kwargs: Any) -> Any:
+    def kernel(keyset: Any, /, *args: Any, **kwargs: Any) -> Any:
         in_forward_mode = torch.autograd.forward_ad._current_level >= 0
         if not wants_gradient(args, kwargs) and not in_forward_mode:
-            bits = keyset.raw_repr()
-            if bits not in is_plain:
-                below = (keyset & torch._C._after_autograd_keyset).highestPriorityTypeId()
-                is_plain[bits] = below.name in ("CPU", "CUDA", "XPU")
-            # With nothing but the device below, a second trip through the dispatcher would only lead to `compute`.
-            return compute(*args, **kwargs) if is_plain[bits] else _below(op, keyset, args, kwargs)
+            device = plain_device(keyset)
+            return compute(device, args, kwargs) if device else _below(op, keyset, args, kwargs)
         inputs = tensors_in([*args, *kwargs.values()])
         if in_forward_mode and any(torch.autograd.forward_ad.unpack_dual(each).tangent is not None for each in inputs):
             raise RuntimeError(f"{name} has no forward-mode derivative.")

@@ -27,6 +27,7 @@ class Operator:
         self.outputs: Callable[..., Any]
         self.on_first_call: Callable[[str], None]
         self._served: dict[str, tuple[object, torch.library.Library | native.Registration]] = {}
+        self._in_python: dict[str | None, Kernel] = {}
         self._library = library = torch.library.Library(namespace, "FRAGMENT")
         for each in {signature.name: signature, self.native.name: self.native}.values():
             library.define(each.schema(), tags=(torch.Tag.pt2_compliant_tag,))
@@ -39,7 +40,7 @@ class Operator:
             guard = autograd.for_mutation(self.call_native, self.native)
             library.impl(self.native.name, guard, "Autograd", with_keyset=True)
         if signature.results:
-            library.impl(signature.name, self._compute, "CompositeExplicitAutograd")
+            library.impl(signature.name, self._below_autograd, "CompositeExplicitAutograd", with_keyset=True)
             kernel = autograd.for_results(lookup(namespace, signature.name).default, signature, self._compute)
             for device in ("CPU", "CUDA", "XPU", "Meta"):
                 library.impl(signature.name, kernel, f"Autograd{device}", with_keyset=True)
@@ -60,10 +61,14 @@ class Operator:
             )
         return results
 
-    def _compute(self, *args: Any, **kwargs: Any) -> Any:
+    def _below_autograd(self, keyset: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return self._compute(autograd.plain_device(keyset), args, kwargs)
+
+    def _compute(self, device: str | None, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         values = args if len(args) == len(self.signature.arguments) else self.signature.values(args, kwargs)
         results = self.allocate(values)
-        self.call_native._op(*values, *results)
+        # A trip through the dispatcher and back into Python would cost as much as a small kernel.
+        self._in_python.get(device, self.call_native._op)(*values, *results)
         return results if len(results) > 1 else results[0]
 
     def _fake(self, *args: Any, **kwargs: Any) -> Any:
@@ -89,6 +94,7 @@ class Operator:
         self.call_native(*args, **kwargs)
 
     def withdraw(self, device: str) -> None:
+        self._in_python.pop(device, None)
         if served := self._served.pop(device, None):
             served[1]._destroy()
 
@@ -112,7 +118,7 @@ class Operator:
 
         library = torch.library.Library(self.namespace, "IMPL")
         library.impl(self.native.name, spread, torch._C._dispatch_key_for_device(device))
-        self._served[device] = kernel, library
+        self._served[device], self._in_python[device] = (kernel, library), kernel
 
     def as_kernel(self, function: Callable[..., Any]) -> Kernel:
         """A Python function with the op's own signature, in the form that `serve_python` takes."""

@@ -45,7 +45,7 @@ class Blocks:
             self._blocks.append((len(self._addresses), block.numel()))
             for param in run:
                 # Not a view, which would keep its block alive after its `.data` is moved to another device.
-                tensor = block.new_empty(0).set_(block.untyped_storage(), at, param.shape)
+                tensor = block.new_empty(0).set_(block.untyped_storage(), at, param.shape, param.stride())
                 self._addresses.append(tensor.data_ptr())
                 at += _room(param)
                 yield tensor
