@@ -32,6 +32,20 @@ struct alignas(sizeof(T) * N) Pack {
   T at[N];
 };
 
+// For values that are not read again: they are the first to leave the cache.
+template <class T, int N>
+__device__ inline Pack<T, N> load_once(const Pack<T, N>* from) {
+#if !defined(__HIP__)
+  if constexpr (sizeof *from == sizeof(uint4)) {
+    const uint4 bits = __ldcs(reinterpret_cast<const uint4*>(from));
+    Pack<T, N> values;
+    memcpy(&values, &bits, sizeof bits);
+    return values;
+  }
+#endif
+  return *from;
+}
+
 // The sum over each run of kThreads consecutive threads. The whole block calls this; at most once between
 // barriers.
 template <int kThreads>

@@ -34,7 +34,8 @@ __global__ void __launch_bounds__(kBlock)
   float squares = 0;
 #pragma unroll
   for (int i = 0; i < VECTORS; ++i) {
-    if (first + i * THREADS < end) kept[i] = x[first + i * THREADS], weights[i] = weight[first + i * THREADS];
+    const int at = first + i * THREADS;
+    if (at < end) kept[i] = gpu::load_once(x + at), weights[i] = weight[at];
   }
 #pragma unroll 2
   for (int at = first + VECTORS * THREADS; at < end; at += THREADS) squares += sum_of_squares(x[at]);
@@ -49,7 +50,7 @@ __global__ void __launch_bounds__(kBlock)
   }
 #pragma unroll 1
   for (int at = first + VECTORS * THREADS; at < end; at += THREADS)
-    out[at] = scaled(x[at], scale, weight[at]);
+    out[at] = scaled(gpu::load_once(x + at), scale, weight[at]);
 }
 
 template <int N, class T, class Stream>
