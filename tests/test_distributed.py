@@ -4,6 +4,8 @@ import json
 import subprocess
 import sys
 
+import pytest
+
 import op_builder
 from tests.support import REPO
 
@@ -77,3 +79,37 @@ report(errors)
 
 def test_without_a_process_group_it_is_a_plain_load(kernel):
     assert kernel.call(op_builder.distributed.load(kernel.builder())) == 11
+
+
+def test_fused_adam_trains_a_sharded_model_through_a_checkpoint(kernel):
+    """Three ranks share two rows, so one shard is empty. The scale's gradient is a partial sum on each rank."""
+    code = """
+from torch.distributed import checkpoint, fsdp, tensor
+from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict, set_optimizer_state_dict
+from op_builder.ops import FusedAdam, adam
+op_builder.distributed.load(adam.AdamCPU())
+mesh = tensor.init_device_mesh("cpu", (3,))
+results = []
+for kind in (FusedAdam, torch.optim.AdamW):
+    torch.manual_seed(0)
+    model = fsdp.fully_shard(torch.nn.Sequential(torch.nn.Linear(5, 7), torch.nn.Linear(7, 2)), mesh=mesh)
+    scale = torch.nn.Parameter(tensor.ones(2, device_mesh=mesh))
+    optimizer, second = kind(model.parameters(), lr=0.1), kind([scale], lr=0.1)
+    torch.manual_seed(rank)
+    for step in range(4):
+        model.zero_grad()
+        model(torch.randn(3, 5)).square().sum().backward()
+        scale.grad = tensor.DTensor.from_local(torch.randn(2), mesh, [tensor.Partial()])
+        optimizer.step(), second.step()
+        if step == 1:
+            folder = project.root / kind.__name__
+            checkpoint.save(get_optimizer_state_dict(model, optimizer), checkpoint_id=folder)
+            model.zero_grad()
+            optimizer = kind(model.parameters())
+            checkpoint.load(state := get_optimizer_state_dict(model, optimizer), checkpoint_id=folder)
+            set_optimizer_state_dict(model, optimizer, state)
+    results.append(torch.cat([each.full_tensor().flatten() for each in (*model.parameters(), scale)]).tolist())
+report(results)
+"""
+    for ours, theirs in launch(kernel, code):
+        assert ours == pytest.approx(theirs, abs=1e-5)

@@ -53,10 +53,26 @@ def _check(group: dict[str, Any]) -> None:
             raise ValueError(f"FusedAdam does not support {name}. Use torch.optim.AdamW for it.")
 
 
-def _laid_out_like(param: torch.Tensor, grad: torch.Tensor) -> torch.Tensor:
-    if grad.layout != torch.strided:
+def _laid_out_like(param: torch.Tensor, other: torch.Tensor) -> torch.Tensor:
+    if other.layout != torch.strided:
         raise RuntimeError("FusedAdam does not take sparse gradients. Use torch.optim.SparseAdam for those parameters.")
-    return grad if grad.stride() == param.stride() else torch.empty_like(param).copy_(grad)
+    if other.stride() == param.stride() or other.shape != param.shape:  # the kernel refuses another shape
+        return other
+    return torch.empty_like(param, dtype=other.dtype).copy_(other)
+
+
+def _is_distributed(param: torch.Tensor) -> bool:
+    """Whether it is a `DTensor`, whose module is slow to import."""
+    return hasattr(param, "placements")
+
+
+def _shard(param: Any, other: Any) -> Any:
+    """This rank's part of `other`. Under tensor parallelism a gradient may still be a partial sum."""
+    if not _is_distributed(param):
+        return other
+    if other.placements != param.placements:
+        other = other.redistribute(placements=param.placements)
+    return other.to_local()
 
 
 def _are_contiguous(tensors: Iterable[torch.Tensor]) -> bool:
@@ -66,6 +82,19 @@ def _are_contiguous(tensors: Iterable[torch.Tensor]) -> bool:
 def _by_device(params: list[torch.Tensor]) -> list[list[torch.Tensor]]:
     devices = dict.fromkeys(map(torch.Tensor.get_device, params))
     return [params] if len(devices) == 1 else [[p for p in params if p.get_device() == each] for each in devices]
+
+
+def _one_by_one(params: list[Any], grads: list[Any], states: list[dict[str, Any]]) -> list[list[torch.Tensor]]:
+    """The op's four lists, for moments that are not in blocks."""
+    for name in _MOMENTS:
+        if not _are_contiguous([*params, *(state[name] for state in states)]):
+            for param, state in zip(params, states, strict=True):
+                state[name] = _laid_out_like(param, state[name])
+    lists = [params, grads, *([state[name] for state in states] for name in _MOMENTS)]
+    if not any(map(_is_distributed, params)):
+        return lists
+    torch.autograd.graph.increment_version(params)
+    return [list(map(_shard, params, tensors)) for tensors in lists]
 
 
 class FusedAdam(torch.optim.Optimizer):
@@ -134,10 +163,11 @@ class FusedAdam(torch.optim.Optimizer):
         return {}
 
     def _start(self, number: int, params: Sequence[torch.Tensor]) -> None:
+        in_blocks = _are_contiguous(params) and not any(map(_is_distributed, params))
         for name in _MOMENTS:
             zeros = (torch.zeros_like(param, dtype=torch.float32) for param in params)
             blocks = self._blocks[number, params[0].device, name] = Blocks()
-            for param, moment in zip(params, blocks.zeros(params) if _are_contiguous(params) else zeros, strict=True):
+            for param, moment in zip(params, blocks.zeros(params) if in_blocks else zeros, strict=True):
                 self.state[param].update({"step": 0, name: moment})
 
     def _update(self, number: int, params: list[Any]) -> None:
@@ -154,9 +184,7 @@ class FusedAdam(torch.optim.Optimizer):
         blocks = [is_plain and each and each.holding(tensors) for each, tensors in zip(known, moments, strict=True)]
         steps = [state["step"] + 1 for state in states]
         _ops.adam_step.default(
-            params,
-            grads,
-            *(blocks if all(blocks) else moments),
+            *((params, grads, *blocks) if all(blocks) else _one_by_one(params, grads, states)),
             all(blocks),
             steps[:1] if steps.count(steps[0]) == len(steps) else steps,
             *map(float, (group["lr"], *group["betas"], group["eps"], group["weight_decay"])),

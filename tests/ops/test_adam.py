@@ -178,6 +178,16 @@ def test_other_layouts_and_unaligned_views_give_the_right_result(device):
     torch.testing.assert_close(ours, theirs)
 
 
+def test_a_model_may_change_its_memory_format_while_it_trains(device):
+    model = torch.nn.Conv2d(3, 4, 2, device=device)
+    twin = copy.deepcopy(model)
+    optimizers = FusedAdam(model.parameters()), torch.optim.AdamW(twin.parameters())
+    for memory_format in (torch.contiguous_format, torch.channels_last, torch.contiguous_format):
+        model.to(memory_format=memory_format)
+        step_all(*optimizers)
+        torch.testing.assert_close(model.weight, twin.weight)
+
+
 @pytest.mark.parametrize(
     ("make", "grad", "message"),
     [
