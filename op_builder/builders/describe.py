@@ -11,12 +11,13 @@ from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any
 
 from op_builder import options
-from op_builder.accelerator import host, targets
+from op_builder.accelerator import targets
 from op_builder.accelerator.base import Accelerator, Targets
 from op_builder.accelerator.targets import Origin
+from op_builder.builders import inputs
 from op_builder.errors import OpBuilderError, Unavailable
 from op_builder.loader.search import Order
-from op_builder.plan import FILE_FLAGS, FOLDER_FLAGS, GENERATED, HEADERS, LINK_INPUTS, OURS, Kind, Plan
+from op_builder.plan import GENERATED, Kind, Plan
 from op_builder.store import cache
 
 if TYPE_CHECKING:
@@ -24,7 +25,6 @@ if TYPE_CHECKING:
 
 _HOST_SUFFIXES = (".cpp", ".cc", ".cxx", ".c++", ".C", ".c")
 _HEADER_SUFFIXES = (".h", ".hh", ".hpp", ".hxx", ".cuh", ".inc", ".inl")
-_VARIABLES = ("CFLAGS", "CXXFLAGS", "LDFLAGS", "NVCC_APPEND_FLAGS", "NVCC_PREPEND_FLAGS")
 # (builder, targets) while a builder's hooks run.
 _describing: ContextVar[tuple[OpBuilder | None, Targets]] = ContextVar("op_builder.describing", default=(None, ()))
 
@@ -102,41 +102,6 @@ def home_of(builder: OpBuilder) -> str | None:
     return os.path.dirname(os.path.abspath(file)) if file else None
 
 
-class _Folders:
-    """Gives each folder that a plan reads from a label, in the order that they come up."""
-
-    def __init__(self, root: str) -> None:
-        self.root, self.labels = root, {HEADERS: OURS}
-
-    def folder(self, path: str, role: str) -> str:
-        absolute = os.path.abspath(os.path.join(self.root, path))
-        self.labels.setdefault(absolute, f"{role}{len(self.labels) - 1}")
-        return absolute
-
-    def file(self, path: str, role: str) -> tuple[str, str]:
-        """(absolute path, ref)"""
-        folder, name = os.path.split(path)
-        folder = self.folder(folder, role)
-        return os.path.join(folder, name), f"{self.labels[folder]}/{name}"
-
-    def flags(self, words: Sequence[str]) -> tuple[str, ...]:
-        """With each path that the compiler reads made absolute, and an item of its own."""
-        result = [""]
-        for word in words:
-            if result[-1].startswith("-X") and word.startswith("-"):  # one word, for another tool
-                result.append(word)
-            elif result[-1] in FOLDER_FLAGS:
-                result.append(self.folder(word, "include"))
-            elif result[-1] in FILE_FLAGS or (word.endswith(LINK_INPUTS) and not word.startswith("-")):
-                is_here = word.startswith("/") or os.path.exists(os.path.join(self.root, word))
-                result.append(self.file(word, "include")[0] if is_here else word)
-            elif flag := next((flag for flag in FOLDER_FLAGS if word.startswith(flag) and word != flag), None):
-                result += [flag, self.folder(word[len(flag) :].removeprefix("="), "include")]
-            else:
-                result.append(word)
-        return tuple(result[1:])
-
-
 def _defines(builder: OpBuilder, more: Sequence[str]) -> tuple[str, ...]:
     given = builder.defines()
     chosen = builder._tuner.defines(builder) if builder._tuner else {}
@@ -189,7 +154,7 @@ def kind_of(builder: OpBuilder) -> Kind:
 
 
 def _plan(builder: OpBuilder, wanted: Targets, origin: Origin) -> Plan:
-    accelerator, folders, more = builder._accelerator(), _Folders(root_of(builder)), builder._backend_args()
+    accelerator, folders, more = builder._accelerator(), inputs.Folders(root_of(builder)), builder._backend_args()
 
     def flags(hook: str, value: Any) -> tuple[str, ...]:
         return folders.flags(builder._arguments(texts(builder, hook, value)))
@@ -209,8 +174,6 @@ def _plan(builder: OpBuilder, wanted: Targets, origin: Origin) -> Plan:
         f"-l{name.strip().removeprefix('-l')}" for name in texts(builder, "libraries_args", builder.libraries_args())
     ]
     modes = ["debug", "asan", "dump_ir"] + ["disable_ptxas_opt", "host_only"] * bool(accelerator.device_suffixes)
-    environment = {name: tuple(host.split_variable(name)) for name in _VARIABLES if os.environ.get(name)}
-    environment |= {name: (os.environ[name],) for name in host.SEARCH_VARIABLES if os.environ.get(name)}
     plan = Plan(
         name=name_of(builder),
         module=name_of(builder) + options.name_suffix,
@@ -228,7 +191,7 @@ def _plan(builder: OpBuilder, wanted: Targets, origin: Origin) -> Plan:
         aot_flags=flags("fixed_aotflags", more.get("aot_flags")),
         schemas=tuple(texts(builder, "schemas", builder.schemas())),
         modes=(*(mode for mode in modes if getattr(options, mode)), *builder._modes()),
-        environment=environment,
+        environment=inputs.environment(),
         targets=wanted,
         target_origin=origin,
         folders={label: folder for folder, label in folders.labels.items()},
