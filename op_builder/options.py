@@ -97,6 +97,9 @@ jit: bool = _option(True, _switch, "0 forbids compiling.")
 parallel_workers: int | None = _option(None, _at_least(1), "Compilers at once, in place of what memory allows.")
 build_timeout: float = _option(1800.0, _seconds, "Seconds after which a build is ended; 0 for none.")
 launcher: str = _option("auto", _text, "Command put before each compiler: auto (ccache or sccache), none, or yours.")
+light_headers: bool = _option(
+    False, _switch, "First try small stand-ins for torch/extension.h, which compile several times faster."
+)
 name_suffix: str = _option("", _suffix, "Appended to module and namespace names, to load two versions at once.")
 host_only: bool = _option(False, _switch, "Compile only the host sources of GPU ops; the ops raise when called.")
 allow_mismatch: bool = _option(False, _switch, "Build although the GPU toolkit is not of the version that torch has.")
