@@ -5,10 +5,12 @@ from __future__ import annotations
 import hashlib
 import json
 import os
+import re
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from typing import TypeVar, cast
+from itertools import accumulate
+from typing import Any, TypeVar, cast
 
 from op_builder import console, options
 from op_builder.errors import Unavailable
@@ -21,6 +23,12 @@ ROOT_NAME = "op-builder-1"
 _LARGE = 256 * 1024
 # Two writes within one tick of the filesystem's clock leave the same stamp.
 CLOCK_TICK_NS = 20_000_000
+# Far deeper than anything that is stored. The JSON parser recurses, and can overflow the stack.
+_MAX_DEPTH = 100
+
+
+class Damaged(Exception):
+    """A stored thing cannot be used. The text says why."""
 
 
 def _is_default_cache() -> bool:
@@ -77,6 +85,79 @@ def write(path: str, data: bytes | str) -> None:
             os.unlink(partial)
 
 
+def _is_too_deep(data: bytes) -> bool:
+    if data.count(b"[") + data.count(b"{") <= _MAX_DEPTH:
+        return False
+    outside_strings = b"".join(data.replace(b"\\\\", b"").replace(b'\\"', b"").split(b'"')[::2])
+    steps = (1 if bracket in b"[{" else -1 for bracket in re.sub(rb"[^][{}]+", b"", outside_strings))
+    return max(accumulate(steps), default=0) > _MAX_DEPTH
+
+
+def _misfit(value: Any, shape: Any) -> str | None:
+    """Where a value departs from its shape, as a path such as `/recipe/kind`; None if it does not."""
+    if isinstance(shape, tuple):
+        return None if any(_misfit(value, choice) is None for choice in shape) else ""
+    if isinstance(shape, type):
+        return None if type(value) is shape or shape is object or (shape is float and type(value) is int) else ""
+    if shape is None or callable(shape):
+        return None if (value is None if shape is None else shape(value)) else ""
+    if type(value) is not type(shape):
+        return ""
+    if isinstance(shape, list):
+        return _misfit_among(dict(enumerate(value)), shape[0])
+    if str in shape:
+        return _misfit_among(value, shape[str])
+    for field, inner in shape.items():
+        name = field.removesuffix("?")
+        if name in value:
+            if (place := _misfit(value[name], inner)) is not None:
+                return f"/{name}{place}"
+        elif name == field:
+            return f"/{name}"
+    return None
+
+
+def _misfit_among(items: dict[Any, Any], shape: Any) -> str | None:
+    # A manifest may list thousands of inputs, so plain types are checked in one sweep.
+    choices = shape if isinstance(shape, tuple) else (shape,)
+    if all((None if kind is type(None) else kind) in choices for kind in set(map(type, items.values()))):
+        return None
+    for name, item in items.items():
+        if (place := _misfit(item, shape)) is not None:
+            return f"/{name}{place}"
+    return None
+
+
+def check_shape(value: object, shape: object) -> None:
+    """Raises `Damaged` unless a value from JSON has this shape.
+
+    A shape is a type (`float` takes whole numbers too, and `object` anything), `None`, a predicate, a tuple of
+    alternatives, `[item]`, `{str: item}`, or `{"field": shape, "optional?": shape}`. Unknown fields are allowed.
+    """
+    if (place := _misfit(value, shape)) is not None:
+        raise Damaged(f"its {place.lstrip('/') or 'content'} is missing or of the wrong type")
+
+
+def parse_json(data: bytes, shape: object) -> Any:
+    """All stored JSON is read through this. Raises `Damaged`, and nothing else."""
+    if _is_too_deep(data):
+        raise Damaged("it is nested too deeply")
+    try:
+        value = json.loads(data.decode("utf-8-sig"))
+    except ValueError as error:
+        raise Damaged(f"it is not JSON: {error}") from None
+    check_shape(value, shape)
+    return value
+
+
+def read_json(path: str, shape: object, default: Any = None) -> Any:
+    """For files that can be done without: `default` if it is missing or damaged."""
+    try:
+        return parse_json(read(path), shape)
+    except (OSError, Damaged):
+        return default
+
+
 def children(folder: str) -> list[str]:
     """The paths in a folder; none if it is missing, or was removed a moment ago."""
     try:
@@ -124,12 +205,12 @@ def digest(path: str) -> str | None:
 
 def remembered(question: object, probe: Callable[[], T], holds: Callable[[T], bool] = lambda answer: True) -> T:
     """The JSON answer of a slow probe, from the cache if the same question was asked before."""
-    name = key_of(question) + ".json"
-    with suppress(OSError, ValueError, TypeError):
-        check, answer = json.loads(read(os.path.join(cache_root(), "probes", name)))
-        if check == key_of(answer) and holds(answer):
-            return cast("T", answer)
+    name = key_of("probe", question) + ".json"
+    stored = read_json(os.path.join(cache_root(), "probes", name), {"check": str, "answer": object})
+    # The check covers the question too, so that an answer can only be one that this probe gave.
+    if stored and stored["check"] == key_of(name, stored["answer"]) and holds(stored["answer"]):
+        return cast("T", stored["answer"])
     fresh = probe()
     with suppress(OSError):
-        write(os.path.join(cache_folder("probes"), name), json.dumps([key_of(fresh), fresh]))
+        write(os.path.join(cache_folder("probes"), name), json.dumps({"check": key_of(name, fresh), "answer": fresh}))
     return fresh

@@ -46,9 +46,10 @@ def _read_index(archive: tarfile.TarFile) -> dict[str, Any]:
     first = archive.next()
     if not first or first.name != INDEX or first.size > 300 * MAX_FILES or not (content := archive.extractfile(first)):
         raise Damaged(f"it does not start with {INDEX}")
-    index: dict[str, Any] = json.load(content)
+    index: dict[str, Any] = files.parse_json(content.read(), {"format": int})
     if index["format"] != FORMAT:
         raise Damaged(f"it has format {index['format']}, and this op-builder reads {FORMAT}; upgrade op-builder")
+    files.check_shape(index, {"commits": {str: (str, None)}, "files": {str: {"size": int, "digest?": str}}})
     size = sum(max(0, facts["size"]) for facts in index["files"].values())
     if size > MAX_BYTES or len(index["files"]) > MAX_FILES:
         raise Damaged(
@@ -72,7 +73,7 @@ def _unpack(path: str, folder: str) -> dict[str, Any]:
             os.makedirs(os.path.dirname(destination), exist_ok=True)
             with open(destination, "wb") as file:
                 shutil.copyfileobj(content, file)
-            if files.hash_file(destination) != facts["digest"]:
+            if files.hash_file(destination) != facts.get("digest"):
                 raise Damaged(f"{member.name} does not match its digest")
         if expected:
             raise Damaged(f"{next(iter(expected))} is missing")
@@ -93,7 +94,7 @@ def install(path: str) -> tuple[list[Entry], dict[str, str]]:
                 manifest.verify(entry)
         except Damaged as reason:
             raise OpBuilderError(f"the bundle {path} was refused: {reason}. Nothing was installed.") from None
-        except (lzma.LZMAError, tarfile.TarError, EOFError, ValueError, KeyError, TypeError, AttributeError) as error:
+        except (lzma.LZMAError, tarfile.TarError, EOFError, ValueError) as error:
             raise OpBuilderError(f"{path} is damaged or not a bundle ({error}). Nothing was installed.") from None
         entries = [
             entry._replace(folder=cache.publish(entry.folder, manifest.record_in(entry.folder), "imported", name))

@@ -107,9 +107,13 @@ def damaged() -> Iterator[tuple[Item, str]]:
         if item.area in ("notes", *_SMALL_AREAS):
             continue
         try:
-            record = manifest.decode_record(manifest.record_in(item.path), os.path.basename(item.path))
-            content = os.path.join(item.path, record["file"]) if "file" in record else manifest.read(item.path).library
-            if files.hash_file(content) != record["digest"]:
+            if item.area in ("ops", "imported"):
+                entry = manifest.read(item.path)
+                content, digest = entry.library, entry.manifest.digest
+            else:
+                record = manifest.decode_record(manifest.record_in(item.path), os.path.basename(item.path))
+                content, digest = os.path.join(item.path, record["file"]), record["digest"]
+            if files.hash_file(content) != digest:
                 raise manifest.Damaged("its content does not match its manifest")
         except (manifest.Damaged, OSError) as reason:
             if os.path.exists(item.path):

@@ -4,17 +4,60 @@ from __future__ import annotations
 
 import json
 import os
+from collections.abc import Mapping
+from types import MappingProxyType
 from typing import Any
 
 from op_builder import files
+from op_builder.files import Damaged as Damaged
 from op_builder.record import Record
 
 FORMAT = 1
 MANIFEST = "manifest.json"
 
 
-class Damaged(Exception):
-    """A stored thing cannot be used. The text says why."""
+def _is_name(value: object) -> bool:
+    return isinstance(value, str) and value.isidentifier() and value.isascii() and len(value) < 250
+
+
+def _is_version(value: object) -> bool:
+    return isinstance(value, str) and len(value) < 100
+
+
+def are_paths(names: object) -> bool:
+    """Whether a list, or the keys of a dictionary, are all text that the system takes as a path."""
+    try:
+        return isinstance(names, (list, dict)) and b"\0" not in os.fsencode("".join(names))
+    except (TypeError, UnicodeError):
+        return False
+
+
+def are_digests(value: object) -> bool:
+    """Whether this maps paths to digests, or to None for files that are absent."""
+    return isinstance(value, dict) and are_paths(value) and set(map(type, value.values())) <= {str, type(None)}
+
+
+_SHAPE = {
+    "name": _is_name,
+    "recipe": {"name": str, "kind": str, "backend": str, "sources": [str], "modes?": [str], "generated?": {str: str}},
+    "local": dict,
+    "abi": {str: str},
+    "inputs": are_digests,
+    "wanted": [str],
+    "targets": [str],
+    "needs": {"cpu?": [str], **dict.fromkeys(("glibc?", "libstdcxx?", "torch?", "toolkit?"), _is_version)},
+    "compilers": {str: {"digest?": str, "name?": str, "parts?": are_digests}},
+    "digest": str,
+    "module": (_is_name, None),
+    "registers": {str: are_paths},
+}
+# The record of an object file or a precompiled header.
+PART = {
+    "file": lambda name: are_paths([name]) and name.startswith("part") and "/" not in name,
+    "digest": str,
+    "inputs": are_digests,
+    "stamp?": [int],
+}
 
 
 class Manifest(Record):
@@ -32,9 +75,12 @@ class Manifest(Record):
     digest: str
     module: str | None
     registers: dict[str, list[str]]
+    # Fields that not every release writes. They are stored beside the others, and kept even if they are unknown.
+    optional: Mapping[str, Any] = MappingProxyType({})
 
     def encode(self) -> bytes:
-        return encode_record(self._asdict())
+        fields = self._asdict()
+        return encode_record({**fields.pop("optional"), **fields})
 
 
 class Entry(Record):
@@ -62,24 +108,24 @@ def entry_name(record: bytes) -> str:
     return files.sha256(record)[:24]
 
 
-def decode_record(record: bytes, name: str) -> dict[str, Any]:
-    try:
-        fields: dict[str, Any] = json.loads(record)
-        version = fields["format"]
-    except (ValueError, TypeError, KeyError):
-        raise Damaged("its manifest is damaged") from None
+def decode_record(record: bytes, name: str, shape: object = PART) -> dict[str, Any]:
     if entry_name(record) != name:
         raise Damaged("its manifest is damaged")
-    if version != FORMAT:
-        raise Damaged(f"its manifest has format {version}, and this op-builder reads {FORMAT}; upgrade op-builder")
-    return fields
+    try:
+        fields: dict[str, Any] = files.parse_json(record, {"format": int})
+        if fields["format"] == FORMAT:
+            files.check_shape(fields, shape)
+            return fields
+    except Damaged as reason:
+        raise Damaged(f"its manifest is damaged ({reason})") from None
+    raise Damaged(f"its manifest has format {fields['format']}, and this op-builder reads {FORMAT}; upgrade op-builder")
 
 
 def decode(record: bytes, name: str) -> Manifest:
-    fields = decode_record(record, name)
-    if not set(Manifest._fields) <= set(fields) or not str(fields["name"]).isidentifier():
-        raise Damaged("its manifest is not that of an op")
-    return Manifest(*(fields[field] for field in Manifest._fields))
+    fields = decode_record(record, name, _SHAPE)
+    del fields["format"]
+    required = {field: fields.pop(field) for field in _SHAPE if not field.endswith("?")}
+    return Manifest(**required, optional=fields)
 
 
 def record_in(folder: str) -> bytes:
