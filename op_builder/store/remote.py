@@ -3,10 +3,14 @@
 from __future__ import annotations
 
 import os
+import re
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, wait
+from contextlib import contextmanager
+from functools import partial
 from typing import Any, TypeVar
+from urllib.parse import unquote
 
 from op_builder import console, files, options
 from op_builder.store import cache, manifest
@@ -15,78 +19,157 @@ from op_builder.store.request import Request
 
 T = TypeVar("T")
 
+# Manifests that are asked for at once.
+_BATCH = 64
+# Links of a chained URL that keep local copies. The cache does that already, and theirs go out of date.
+_CACHING_PROTOCOLS = ("simplecache", "filecache", "blockcache", "cached")
+
 _given_up: set[str] = set()
+# By process and URL. A forked child must neither use nor drop its parent's: closing one there closes it for both.
+_filesystems: dict[tuple[int, str], tuple[Any, str]] = {}
 
 
-def _bounded(doing: str, request: Request, work: Callable[[Any, str], T]) -> T | None:
-    """Run `work(filesystem, folder)`. The first failure or timeout ends this process's use of the remote."""
-    url = options.remote_cache
-    if not url or url in _given_up:
-        return None
-    shown = url.rpartition("@")[2]  # without a password
+class _Failure(Exception):
+    pass
+
+
+def _without_secrets(text: str, url: str) -> str:
+    """A client's message may quote any piece of the URL's user, password or query."""
+    for link in url.split("::"):
+        user, _, place = link.partition("://")[2].rpartition("@")
+        query = place.partition("?")[2]
+        if user:
+            text = text.replace(f"{user}@", "")
+        pieces = [*re.split(r"[/?#@:]", user.partition(":")[2] or user), query, *re.findall(r"=([^&]+)", query)]
+        for piece in filter(None, [*pieces, *map(unquote, pieces)]):
+            text = re.sub(rf"(?<![^\W_]){re.escape(piece)}(?![^\W_])", "***", text)
+    return text
+
+
+def _bounded(work: Callable[[], T]) -> T:
     outcome: Future[T] = Future()
 
     def run() -> None:
         try:
-            filesystem, root = fsspec.core.url_to_fs(url)
-            outcome.set_result(
-                work(filesystem, f"{root.rstrip('/')}/{manifest.FORMAT}/{request.plan.name}/{request.key}")
-            )
+            outcome.set_result(work())
         except Exception as error:  # each fsspec backend has errors of its own
-            outcome.set_exception(error)
+            outcome.set_exception(_Failure(str(error) or type(error).__name__))
 
-    import fsspec
+    # A daemon thread, since a call that hangs must not keep the process from ending.
+    threading.Thread(target=run, daemon=True).start()
+    if not wait([outcome], options.remote_timeout or None).done:
+        raise _Failure(f"no answer within {options.remote_timeout:g} s (remote_timeout)")
+    return outcome.result()
 
+
+@contextmanager
+def _giving_up_on_failure(doing: str, url: str) -> Iterator[None]:
+    """The first failure or timeout ends this process's use of the remote."""
     try:
-        # Importing a client can take seconds, which are not the remote's fault.
-        fsspec.get_filesystem_class(fsspec.core.split_protocol(url.rpartition("::")[2])[0])
-        # A daemon thread, since a call that hangs must not keep the process from ending.
-        threading.Thread(target=run, daemon=True).start()
-        if wait([outcome], options.remote_timeout or None).done:
-            return outcome.result()
-        problem = f"no answer within {options.remote_timeout:g} s (remote_timeout)"
-    except Exception as error:
-        problem = str(error) or type(error).__name__
-    _given_up.add(url)
-    console.warn_once(f"{doing} the remote cache {shown} failed: {problem}. This process goes on without it.")
+        yield
+    except _Failure as problem:
+        _given_up.add(url)
+        shown, said = _without_secrets(url, url), _without_secrets(str(problem), url)
+        console.warn_once(f"{doing} the remote cache {shown} failed: {said}. This process goes on without it.")
+
+
+def _connect(url: str) -> tuple[Any, str]:
+    """The filesystem, and the remote cache's folder in it."""
+    if (os.getpid(), url) not in _filesystems:
+        import fsspec
+
+        links = [link for link in url.split("::") if link.partition("://")[0] not in _CACHING_PROTOCOLS]
+        try:
+            # Importing a client can take seconds, which are not the remote's fault.
+            fsspec.get_filesystem_class(fsspec.core.split_protocol(links[-1])[0])
+        except Exception as error:
+            raise _Failure(error) from None
+        filesystem, root = _bounded(lambda: fsspec.core.url_to_fs("::".join(links)))
+        _filesystems[os.getpid(), url] = filesystem, root.rstrip("/")
+    return _filesystems[os.getpid(), url]
+
+
+def _folder(root: str, request: Request) -> str:
+    return f"{root}/{manifest.FORMAT}/{request.plan.name}/{request.key}"
+
+
+def _manifests_in(filesystem: Any, folder: str) -> list[str]:
+    """Newest first, as the latest headers are the likeliest."""
+    filesystem.invalidate_cache()
+    try:
+        listed = filesystem.ls(folder, detail=True)
+    except FileNotFoundError:
+        return []
+    listed = sorted(listed, key=lambda f: str(f.get("LastModified") or f.get("mtime") or ""), reverse=True)
+    return [file["name"] for file in listed if file["name"].endswith(".json")]
+
+
+def _contents(filesystem: Any, paths: list[str]) -> list[bytes]:
+    """An object store fetches these side by side. A file that has expired since it was listed reads as empty."""
+    whole = [None] * len(paths)
+    contents = filesystem.cat_ranges(paths, whole, whole, on_error="return")
+    for content in contents:
+        if isinstance(content, Exception) and not isinstance(content, FileNotFoundError):
+            raise content
+    return [b"" if isinstance(content, Exception) else content for content in contents]
+
+
+def _download(url: str, request: Request, suits: Callable[[Manifest], bool]) -> tuple[Manifest, bytes] | None:
+    filesystem, root = _connect(url)
+    paths, damaged = _bounded(lambda: _manifests_in(filesystem, _folder(root, request))), []
+    if not paths and not options.remote_push and root and not _bounded(lambda: filesystem.exists(root)):
+        console.warn_once(f"the remote cache {_without_secrets(url, url)} does not exist. Check remote_cache.")
+    for start in range(0, len(paths), _BATCH):
+        batch = paths[start : start + _BATCH]
+        for path, record in zip(batch, _bounded(partial(_contents, filesystem, batch)), strict=True):
+            stem = path.removesuffix(".json")
+            try:
+                described = manifest.decode(record, os.path.basename(stem))
+            except manifest.Damaged:
+                damaged.append(stem)
+                continue
+            if suits(described):
+                (library,) = _bounded(partial(_contents, filesystem, [f"{stem}.bin"]))
+                if files.sha256(library) == described.digest:
+                    return described, library
+                damaged.append(stem)
+    if damaged:
+        console.warn_once(f"the remote cache's entry {_without_secrets(damaged[0], url)} is damaged, and was not used.")
     return None
 
 
 def fetch(request: Request, suits: Callable[[Manifest], bool]) -> Entry | None:
-    def download(filesystem: Any, folder: str) -> tuple[list[str], tuple[Manifest, bytes] | None]:
-        filesystem.invalidate_cache(folder)
-        damaged = []
-        try:
-            records = [path for path in filesystem.ls(folder, detail=False) if path.endswith(".json")]
-        except FileNotFoundError:
-            records = []
-        for path in sorted(records):
-            stem = path.removesuffix(".json")
-            try:
-                described = manifest.decode(filesystem.cat_file(path), os.path.basename(stem))
-                if suits(described):
-                    library = filesystem.cat_file(stem + ".bin")
-                    if files.sha256(library) == described.digest:
-                        return [], (described, library)
-                    damaged.append(stem)
-            except (manifest.Damaged, FileNotFoundError):
-                damaged.append(stem)
-        return damaged, None
+    url = options.remote_cache
+    if url and url not in _given_up:
+        with _giving_up_on_failure("reading", url):
+            if found := _download(url, request, suits):
+                return cache.install(*found, request.key)
+    return None
 
-    damaged, found = _bounded("reading", request, download) or ([], None)
-    if damaged:
-        console.warn_once(f"the remote cache's entry {damaged[0]} is damaged, and was not used.")
-    return cache.install(*found, request.key) if found else None
+
+def _has_folders(filesystem: Any) -> bool:
+    """An object store has none, and there `makedirs` would create a bucket. fsspec's are the asynchronous ones."""
+    while hasattr(getattr(filesystem, "fs", None), "async_impl"):  # a chained URL wraps the store
+        filesystem = filesystem.fs
+    return not filesystem.async_impl
 
 
 def push(request: Request, entry: Entry) -> None:
-    def upload(filesystem: Any, folder: str) -> None:
+    url = options.remote_cache
+    if not url or not options.remote_push or url in _given_up:
+        return
+    with _giving_up_on_failure("writing to", url):
+        filesystem, root = _connect(url)
+        folder = _folder(root, request)
         stem = f"{folder}/{os.path.basename(entry.folder)}"
-        # An object store has no folders, and there `makedirs` would create a bucket.
-        if "file" in filesystem.protocol or "sftp" in filesystem.protocol:
-            filesystem.makedirs(folder, exist_ok=True)
-        filesystem.put_file(entry.library, stem + ".bin")
-        filesystem.pipe_file(stem + ".json", entry.manifest.encode())  # last: readers go by the manifest
 
-    if options.remote_push:
-        _bounded("writing to", request, upload)
+        def upload() -> bool:
+            is_new = bool(root) and not filesystem.exists(root)
+            if _has_folders(filesystem):
+                filesystem.makedirs(folder, exist_ok=True)
+            filesystem.put_file(entry.library, f"{stem}.bin")
+            filesystem.pipe_file(f"{stem}.json", entry.manifest.encode())  # last: readers go by the manifest
+            return is_new
+
+        if _bounded(upload):
+            console.say(f"started a new remote cache at {_without_secrets(url, url)}")

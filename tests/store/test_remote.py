@@ -46,7 +46,7 @@ def test_a_damaged_entry_costs_one_warning_and_a_build(kernel, remote, tmp_path,
 
 def test_an_unknown_protocol_costs_one_warning(kernel):
     options.remote_cache = "nosuch://user:secret@bucket"
-    with pytest.warns(OpBuilderWarning, match="remote cache bucket failed") as caught:
+    with pytest.warns(OpBuilderWarning, match="remote cache nosuch://bucket failed") as caught:
         assert kernel.value() == 11
     assert "secret" not in str(caught[0].message)
     with warnings.catch_warnings():
