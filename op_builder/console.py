@@ -6,7 +6,7 @@ import sys
 import threading
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING
 
 from op_builder.errors import OpBuilderWarning
@@ -14,46 +14,71 @@ from op_builder.errors import OpBuilderWarning
 if TYPE_CHECKING:
     from rich.progress import Progress
 
+# What a stderr raises that is None, closed, broken, binary, or a logger's stand-in with only some of the methods.
+_STREAM_ERRORS = (AttributeError, OSError, TypeError, ValueError)
 _warned: set[str] = set()
 _bar_in_use = threading.Lock()
 
 
+def write(text: str) -> None:
+    """No build fails because nobody listens."""
+    with suppress(*_STREAM_ERRORS):
+        try:
+            sys.stderr.write(text)
+        except UnicodeEncodeError:
+            sys.stderr.write(text.encode("ascii", "backslashreplace").decode())
+        sys.stderr.flush()
+
+
 def say(line: str) -> None:
-    sys.stderr.write(f"op-builder: {line}\n")
-    sys.stderr.flush()
+    write(f"op-builder: {line}\n")
 
 
 def warn_once(message: str) -> None:
     if message not in _warned:
         _warned.add(message)
-        warnings.warn(message, OpBuilderWarning, stacklevel=2)
+        with suppress(*_STREAM_ERRORS):
+            warnings.warn(message, OpBuilderWarning, stacklevel=2)
+
+
+def _is_terminal() -> bool:
+    try:
+        return sys.stderr.isatty()
+    except _STREAM_ERRORS:
+        return False
+
+
+def _new_bar(title: str) -> Progress:
+    from rich import progress as rich
+    from rich.console import Console
+
+    columns = rich.TextColumn("{task.description}", markup=False), rich.BarColumn(), rich.MofNCompleteColumn()
+    bar = rich.Progress(
+        *columns, rich.TimeElapsedColumn(), console=Console(stderr=True), transient=True, redirect_stdout=False
+    )
+    bar.add_task(title)
+    return bar
 
 
 @contextmanager
 def progress(title: str) -> Iterator[Callable[[int, int], None]]:
     """Yield a function of (done, total) that draws a bar on a terminal. Nothing is drawn before its first call."""
-    if not sys.stderr.isatty() or not _bar_in_use.acquire(blocking=False):
+    if not _is_terminal() or not _bar_in_use.acquire(blocking=False):
         yield lambda done, total: None
         return
     bars: list[Progress] = []
 
     def show(done: int, total: int) -> None:
-        if not bars:
-            from rich import progress as rich
-            from rich.console import Console
-
-            columns = rich.TextColumn("{task.description}", markup=False), rich.BarColumn(), rich.MofNCompleteColumn()
-            bar = rich.Progress(
-                *columns, rich.TimeElapsedColumn(), console=Console(stderr=True), transient=True, redirect_stdout=False
-            )
-            bar.add_task(title, total=total)
-            bar.start()
-            bars.append(bar)
-        bars[0].update(bars[0].task_ids[0], completed=done, total=total)
+        with suppress(*_STREAM_ERRORS):  # a terminal can hang up
+            if not bars:
+                bars.append(_new_bar(title))
+                bars[0].start()
+            bars[0].update(bars[0].task_ids[0], completed=done, total=total)
 
     try:
         yield show
     finally:
-        for bar in bars:
-            bar.stop()
+        with suppress(*_STREAM_ERRORS):
+            for bar in bars:
+                bar.stop()
         _bar_in_use.release()

@@ -23,6 +23,8 @@ ROOT_NAME = "op-builder-1"
 _LARGE = 256 * 1024
 # Two writes within one tick of the filesystem's clock leave the same stamp.
 CLOCK_TICK_NS = 20_000_000
+# Some filesystems, such as Lustre, count whole seconds, and FAT counts in twos.
+_COARSE_TICK_NS = 2_000_000_000
 # Far deeper than anything that is stored. The JSON parser recurses, and can overflow the stack.
 _MAX_DEPTH = 100
 
@@ -35,32 +37,62 @@ def _is_default_cache() -> bool:
     return bool(options.cache_dir == options._default("cache_dir"))
 
 
-def cache_root() -> str:
-    """The cache's folder, which need not exist. Refuses or warns if other users could have put code in it."""
-    root = os.path.join(options.cache_dir, ROOT_NAME)
-    try:
-        status = os.stat(root)
-    except OSError:
-        return root
+def _check_private(folder: str, status: os.stat_result) -> None:
     foreign = status.st_uid not in (0, os.geteuid())
     if (foreign or status.st_mode & 0o022) and not options.trust_cache:
         problem = (
-            f"the cache {root} {f'belongs to user {status.st_uid}' if foreign else 'can be written by other users'}, "
+            f"the cache {folder} {f'belongs to user {status.st_uid}' if foreign else 'can be written by other users'}, "
             "and ops loaded from it run as you. Remove it, choose another cache_dir, or set OP_BUILDER_TRUST_CACHE=1."
         )
         if _is_default_cache():
             raise Unavailable(problem)
         console.warn_once(problem)
+
+
+def cache_root() -> str:
+    """The cache's folder, which need not exist. Refuses or warns if other users could have put code in it."""
+    parent = str(options.cache_dir)
+    root = os.path.join(parent, ROOT_NAME)
+    with suppress(OSError):
+        if parent.endswith(f"/op_builder-{os.geteuid()}"):  # anyone could have made this one, in /tmp
+            _check_private(parent, os.lstat(parent))
+        _check_private(root, os.stat(root))
     return root
+
+
+def withheld_permissions(path: str) -> int:
+    """Whoever may not write to the cache's root may write to nothing in it, whatever the umask."""
+    root, found, _ = f"{path}/".rpartition(f"/{ROOT_NAME}/")
+    try:
+        return 0o022 & ~os.stat(root + found).st_mode if found else 0
+    except OSError:
+        return 0o022
+
+
+def make_folder(path: str, mode: int = 0o777) -> None:
+    """`os.makedirs`, but in the cache with its permissions, even if the cache was removed a moment ago."""
+    path = os.path.abspath(path)
+    if os.path.isdir(path):
+        return
+    parent, name = os.path.split(path)
+    if name == ROOT_NAME:
+        make_folder(parent, 0o755)
+        mode = 0o700 if _is_default_cache() else 0o755
+    else:
+        make_folder(parent)
+    os.makedirs(path, mode & ~withheld_permissions(parent), exist_ok=True)
 
 
 def cache_folder(*parts: str) -> str:
     """Create a folder in the cache."""
-    root = cache_root()
-    os.makedirs(root, mode=0o700 if _is_default_cache() else 0o755, exist_ok=True)
-    path = os.path.join(root, *parts)
-    os.makedirs(path, exist_ok=True)
+    path = os.path.join(cache_root(), *parts)
+    make_folder(path)
     return path
+
+
+def opener(path: str, flags: int) -> int:
+    """For `open`, to create a file with the permissions of its place."""
+    return os.open(path, flags, 0o666 & ~withheld_permissions(path))
 
 
 def encode(text: str) -> bytes:
@@ -74,10 +106,10 @@ def read(path: str) -> bytes:
 
 def write(path: str, data: bytes | str) -> None:
     """Replace a file in one step, creating its folder."""
-    os.makedirs(os.path.dirname(os.path.abspath(path)), exist_ok=True)
+    make_folder(os.path.dirname(os.path.abspath(path)))
     partial = f"{path}.{os.urandom(6).hex()}.partial"
     try:
-        with open(partial, "wb") as file:
+        with open(partial, "wb", opener=opener) as file:
             file.write(encode(data) if isinstance(data, str) else data)
         os.replace(partial, path)
     finally:
@@ -184,6 +216,23 @@ def stamp(path: str) -> tuple[int, int, int, int] | None:
     return status.st_size, status.st_ctime_ns, status.st_mtime_ns, status.st_ino
 
 
+def _time_to_settle(found: tuple[int, ...]) -> int:
+    changed = found[1]
+    tick = CLOCK_TICK_NS if changed % 1_000_000_000 else _COARSE_TICK_NS + CLOCK_TICK_NS
+    return min(tick, changed + tick - time.time_ns())
+
+
+def is_settled(found: tuple[int, ...] | None) -> bool:
+    """Whether a write from now on must give the file another stamp than this one."""
+    return not found or _time_to_settle(found) <= 0
+
+
+def wait_until_settled(found: tuple[int, ...] | None) -> None:
+    """Takes one tick of the filesystem's clock at most, even if that clock is ahead of this machine's."""
+    if found:
+        time.sleep(max(0, _time_to_settle(found)) / 1e9)
+
+
 def hash_file(path: str) -> str:
     hasher = hashlib.sha256()
     with open(path, "rb", buffering=0) as file:
@@ -196,7 +245,7 @@ def digest(path: str) -> str | None:
     """The SHA-256 of a file, or None if there is no such file."""
     found = stamp(path)
     try:
-        if found and found[0] > _LARGE and time.time_ns() - found[1] > CLOCK_TICK_NS:
+        if found and found[0] > _LARGE and is_settled(found):
             return remembered(("digest", path, found), lambda: hash_file(path))
         return hash_file(path)
     except OSError:

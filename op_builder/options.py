@@ -62,7 +62,10 @@ def _size(value: object) -> int:
 def _folder(value: str | os.PathLike[str]) -> Path:
     if not isinstance(value, (str, os.PathLike)) or not value:
         raise ValueError("a folder")
-    return Path(os.path.abspath(os.path.expanduser(value)))
+    path = os.path.expanduser(value)
+    if path.startswith("~"):
+        raise ValueError("a folder; the home that its ~ stands for is unknown")
+    return Path(os.path.abspath(path))
 
 
 def _text(value: object) -> str:
@@ -82,7 +85,14 @@ def _suffix(value: object) -> str:
 
 def _default_cache_dir() -> Path:
     parent = os.environ.get("TORCH_EXTENSIONS_DIR") or os.environ.get("XDG_CACHE_HOME") or "~/.cache"
+    if os.path.expanduser(parent).startswith("~"):
+        return _homeless_cache_dir()
     return _folder(os.path.join(parent, "op_builder"))
+
+
+def _homeless_cache_dir() -> Path:
+    """For a user without a home, as in a container that runs under an arbitrary id."""
+    return Path(os.path.abspath(os.environ.get("TMPDIR") or "/tmp"), f"op_builder-{os.geteuid()}")
 
 
 cache_dir: Path = _option(_default_cache_dir, _folder, "Where built ops are kept.")

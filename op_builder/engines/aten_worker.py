@@ -50,11 +50,11 @@ class _PlanOnly(cpp_extension.BuildExtension):
 
 def main(class_name: str, device_suffix: str, limited_api: str, ninja: str) -> None:
     # This ninja builds nothing. The real one is asked for the commands afterwards.
-    Path("ninja").write_text("#!/bin/sh\necho 1.11.0\n")
-    Path("ninja").chmod(0o755)
-    os.environ["PATH"] = (
-        f"/proc/{os.getpid()}/cwd:{os.environ.get('PATH', '')}"  # the folder's own name may hold a colon
-    )
+    Path("bin").mkdir()
+    Path("bin/ninja").write_text("#!/bin/sh\necho 1.11.0\n")
+    Path("bin/ninja").chmod(0o755)
+    # Relative, since this folder's own name may hold a colon. torch runs ninja from here and from `temp`.
+    os.environ["PATH"] = f"bin:../bin:{os.environ.get('PATH', '')}"
     if class_name == "SyclExtension":
         cpp_extension.SYCL_HOME = os.environ["SYCL_HOME"]  # torch looks for it only if it has XPU support
 

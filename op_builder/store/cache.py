@@ -16,7 +16,6 @@ import os
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from functools import cache
 
 from op_builder import files, options
 from op_builder.errors import Unavailable
@@ -48,14 +47,25 @@ def mark_used(folder: str) -> None:
         os.utime(folder)
 
 
-@cache
+def refresh(*parts: str) -> None:
+    """Make what another machine has just written below this folder visible.
+
+    NFS remembers that a name was absent until it looks at the parent again, which opening the parent makes it do.
+    """
+    folder = str(options.cache_dir)
+    for part in ("", files.ROOT_NAME, *parts):
+        folder = os.path.join(folder, part)
+        with suppress(OSError):
+            os.close(os.open(folder, os.O_RDONLY | os.O_DIRECTORY))
+
+
 def process_space() -> str:
     """Equal in two processes only if they can see each other's process ids."""
-    with suppress(OSError):
-        return files.key_of(
-            files.sha256(files.read("/proc/sys/kernel/random/boot_id")), os.stat("/proc/self/ns/pid")[1]
-        )
-    return files.key_of(os.uname().nodename)
+    try:
+        boot = files.sha256(files.read("/proc/sys/kernel/random/boot_id"))
+        return files.key_of(boot, os.stat("/proc/self/ns/pid").st_ino)
+    except OSError:
+        return os.urandom(12).hex()
 
 
 def _private_name() -> str:
@@ -81,7 +91,9 @@ def workspace() -> Iterator[str]:
     """A private folder on the cache's filesystem, removed afterwards."""
     folder = None
     try:
-        folder = files.cache_folder("tmp", _private_name())
+        folder = path("tmp", _private_name())
+        # Tools write into it under the user's umask. In a shared cache, others must be able to clear it away.
+        files.make_folder(folder, 0o700 if files.withheld_permissions(folder) == 0o022 else 0o777)
         yield folder
     except OSError as error:
         raise explained(error) from error
@@ -111,7 +123,7 @@ def size_of(place: str) -> int:
 
 def note_growth(size: int) -> None:
     """The ledger's sum bounds the cache's size, so that a build need not walk the cache to know that it fits."""
-    with suppress(OSError), open(path(LEDGER), "a", encoding="ascii") as ledger:
+    with suppress(OSError), open(path(LEDGER), "a", encoding="ascii", opener=files.opener) as ledger:
         ledger.write(f"{size}\n")
 
 
@@ -120,9 +132,20 @@ def _same_files(staged: str, existing: str) -> bool:
     return all(files.digest(os.path.join(staged, n)) == files.digest(os.path.join(existing, n)) for n in names)
 
 
+def _restrict(staged: str) -> None:
+    withheld = files.withheld_permissions(staged)
+    for folder, _, names in os.walk(staged):
+        for place in (folder, *(os.path.join(folder, name) for name in names)):
+            mode = os.lstat(place).st_mode
+            if mode & withheld and not os.path.islink(place):
+                with suppress(PermissionError):  # some filesystems have no permissions
+                    os.chmod(place, mode & ~withheld)
+
+
 def publish(staged: str, record: bytes, *parent: str) -> str:
     """Turn a folder of a workspace into an entry. An equal entry is kept, and a damaged one replaced."""
     files.write(os.path.join(staged, manifest.MANIFEST), record)
+    _restrict(staged)
     size, final = size_of(staged), path(*parent, manifest.entry_name(record))
     for attempts_left in reversed(range(8)):
         try:

@@ -10,7 +10,7 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from op_builder import files, options
-from op_builder.store import cache, manifest
+from op_builder.store import cache, manifest, pins
 
 # How deep in each area the things lie that are evicted whole. Tuning results took hours to measure, and stay.
 _DEPTHS = {"ops": 3, "imported": 2, "objects": 3, "headers": 3, "notes": 2, "probes": 1, "locks": 1}
@@ -44,12 +44,21 @@ def items() -> list[Item]:
     return sorted(found, key=lambda item: item.used)
 
 
+def _is_alive(pid: int) -> bool:
+    """The kernel is asked, since `/proc` may hide processes or be that of another namespace."""
+    try:
+        os.kill(pid, 0)
+    except OSError as error:
+        return not isinstance(error, ProcessLookupError)
+    return True
+
+
 def _is_abandoned(workspace: str) -> bool:
-    match = re.fullmatch(r"([0-9a-f]{24})-(\d+)-[0-9a-f]{12}", os.path.basename(workspace))
+    match = re.fullmatch(r"([0-9a-f]{24})-(\d{1,9})-[0-9a-f]{12}", os.path.basename(workspace))
     if not match:
         return False
     if match[1] == cache.process_space():
-        return not os.path.exists(f"/proc/{match[2]}")
+        return not _is_alive(int(match[2]))
     return time.time() - cache.modified(workspace) > _SILENT_SECONDS
 
 
@@ -74,6 +83,16 @@ def remove(item: Item) -> None:
             os.rmdir(parent)
 
 
+def _evict(item: Item) -> bool:
+    # Without its lock file, a build in progress would be started a second time.
+    if item.area == "locks" and time.time() - item.used < _SILENT_SECONDS:
+        return False
+    with pins.excluded(item.path) as is_free:
+        if is_free:
+            remove(item)
+        return is_free
+
+
 def prune(limit: int, keep: str | None = None) -> int:
     """Evict the least recently used items until the rest fit in `limit` bytes. Returns the bytes freed."""
     freed, found = sweep(), items()
@@ -81,10 +100,7 @@ def prune(limit: int, keep: str | None = None) -> int:
     for item in found:
         if total <= limit and limit:
             break
-        # Without its lock file, a build in progress would be started a second time.
-        in_use = item.area == "locks" and time.time() - item.used < _SILENT_SECONDS
-        if item.path != keep and not in_use:
-            remove(item)
+        if item.path != keep and _evict(item):
             total, freed = total - item.size, freed + item.size
     if os.path.isdir(cache.path()):
         with suppress(OSError):

@@ -38,7 +38,7 @@ def held(key: str, what: str, on_wait: Callable[[], None] = lambda: None) -> Ite
             on_wait()
         stack.callback(in_process.release)
         with suppress(OSError):
-            descriptor = os.open(os.path.join(files.cache_folder("locks"), key), os.O_RDWR | os.O_CREAT, 0o666)
+            descriptor = files.opener(os.path.join(files.cache_folder("locks"), key), os.O_RDWR | os.O_CREAT)
             stack.callback(os.close, descriptor)
             announced = b""
             while not _try(descriptor) and time.monotonic() < deadline:
