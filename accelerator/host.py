@@ -22,6 +22,14 @@ MODE_FLAGS = {
 _OLDEST = {"gcc": 9, "clang": 9}
 # Folders in these are the user's. The compiler would list them among its own.
 SEARCH_VARIABLES = ("CPATH", "CPLUS_INCLUDE_PATH", "C_INCLUDE_PATH")
+# These choose the programs behind gcc's driver.
+PROGRAM_VARIABLES = ("COMPILER_PATH", "GCC_EXEC_PREFIX")
+# Programs that pose as a compiler through a link of its name, and run the next one of that name on PATH.
+_POSING = ("ccache", "sccache", "distcc", "icecc")
+# Variables that would contradict what a build tells ccache.
+_CCACHE_MODES = ("CCACHE_DIRECT", "CCACHE_DEPEND", "CCACHE_NODISABLE")
+# Where SIGCHLD is ignored, Python takes every status for 0. So a shell prints it.
+_WITH_STATUS = '"$@"; printf "\\n%s" $? >&2'
 _PROBE_SECONDS = 60
 
 
@@ -38,6 +46,9 @@ class Compiler(Record):
     # Programs that do the work behind the command, which may be a wrapper that outlives them.
     parts: tuple[str, ...] = ()
     include_dirs: tuple[str, ...] = ()
+    # The include folders that are not its own: a wrapper or the command's arguments added them.
+    given_dirs: tuple[str, ...] = ()
+    library_dirs: tuple[str, ...] = ()
 
     def __str__(self) -> str:
         return f"{self.family} {self.version} ({shlex.join(self.command)})"
@@ -88,29 +99,57 @@ def environment() -> dict[str, str]:
     variables = {**os.environ, "LC_ALL": "C.UTF-8", "LANGUAGE": ""}
     if "asan" in variables.get("LD_PRELOAD", ""):
         del variables["LD_PRELOAD"]
-    return variables
+    return {name: value for name, value in variables.items() if name not in _CCACHE_MODES}
 
 
-def ask(command: Sequence[str]) -> str:
-    """Run a quick tool, and return all that it printed."""
+def ask(command: Sequence[str], *, without: Sequence[str] = (), folder: str | None = None) -> str:
+    """Run a quick tool `without` some variables, and return all that it printed."""
     import subprocess
 
-    variables = {name: value for name, value in environment().items() if name not in SEARCH_VARIABLES}
+    variables = {name: value for name, value in environment().items() if name not in without}
     try:
         done = subprocess.run(
-            command, stdin=subprocess.DEVNULL, capture_output=True, env=variables, timeout=_PROBE_SECONDS
+            ["/bin/sh", "-c", _WITH_STATUS, "op-builder", *command],
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            cwd=folder,
+            env=variables,
+            timeout=_PROBE_SECONDS,
         )
     except (OSError, subprocess.TimeoutExpired) as error:
         raise Unavailable(f"`{shlex.join(command)}` did not run: {error}") from None
-    output = os.fsdecode(done.stdout + done.stderr)
-    if done.returncode:
-        raise Unavailable(f"`{shlex.join(command)}` failed with status {done.returncode}:\n{output[-2000:].strip()}")
+    output, _, status = os.fsdecode(done.stdout + done.stderr).rpartition("\n")
+    if status != "0":
+        outcome = "did not run" if status in ("126", "127") else f"failed with status {status}"
+        raise Unavailable(f"`{shlex.join(command)}` {outcome}:\n{output[-2000:].strip()}")
     return output
 
 
+def count_programs(command: Sequence[str]) -> int:
+    """How many words of a command such as `ccache g++ -D V=1` come before the arguments."""
+    return next((index for index, word in enumerate(command) if word.startswith(("-", "@"))), len(command))
+
+
 def programs(command: Sequence[str]) -> list[str]:
-    """The files that a command such as `ccache g++ -m64` runs."""
-    return [found for word in command if not word.startswith("-") and (found := shutil.which(word))]
+    """The programs in a command such as `ccache g++ -m64`."""
+    words = (word for word in command if not word.startswith("-"))
+    return [found for word in words if (found := shutil.which(word))]
+
+
+def _behind(program: str) -> list[str]:
+    """The compiler that runs if this program only poses as one."""
+    name = os.path.basename(program)
+    if name in _POSING or not os.path.islink(program) or os.path.basename(os.readlink(program)) not in _POSING:
+        return []
+    others = (os.path.join(folder, name) for folder in os.get_exec_path())
+    return [path for path in others if is_program(path) and not os.path.samefile(path, program)][:1]
+
+
+def files_run(command: Sequence[str]) -> list[str]:
+    """The programs of a command, the compilers behind those that pose as one, and the script of an interpreter."""
+    found = [path for program in programs(command) for path in (program, *_behind(program))]
+    scripts = [word for word in command[1 : count_programs(command)] if word not in found and os.path.isfile(word)]
+    return found + scripts
 
 
 def remembered_facts(topic: object, found: Located, probe: Callable[[], dict[str, Any]]) -> dict[str, Any]:
@@ -123,7 +162,10 @@ def remembered_facts(topic: object, found: Located, probe: Callable[[], dict[str
         facts = probe()
         return {**facts, "stamps": stamps(facts.get("parts", ()))}
 
-    question = topic, found.command, stamps(programs(found.command))
+    run = files_run(found.command)
+    if not all(files.is_settled(stamp) for stamp in map(files.stamp, run) if stamp):
+        return probe()
+    question = topic, found.command, stamps(run), [os.environ.get(name) for name in PROGRAM_VARIABLES]
     return files.remembered(question, stamped, lambda facts: facts["stamps"] == stamps(facts.get("parts", ())))
 
 
@@ -135,11 +177,33 @@ def _macros_in(output: str) -> dict[str, str]:
     return dict(re.findall(r"^#define (\w+) (.*)$", output, re.MULTILINE))
 
 
+def searched_in(output: str) -> list[str]:
+    """The include folders in what a compiler printed for `-v`."""
+    lists = re.findall(r'^#include "\.\.\." search starts here:$(.*?)^End of search list', output, re.M | re.S)
+    return [line.strip() for text in lists for line in text.splitlines() if line.startswith(" ")]
+
+
+def library_dirs(command: Sequence[str], without: Sequence[str] = ()) -> list[str]:
+    """Where a compiler has its linker look, whether those folders exist or not."""
+    found = re.search(r"^libraries: =?(.*)$", ask([*command, "-print-search-dirs"], without=without), re.MULTILINE)
+    return found[1].split(":") if found else []
+
+
+def _given_in(output: str, searched: Sequence[str]) -> list[str]:
+    """The folders that flags add to the command that a compiler printed for `-v`."""
+    line = re.search(r'^ "?/[^"\n]+?"? (?:-E|-cc1) .*', output, re.MULTILINE)
+    folders = [*searched, *re.findall(r'^ignoring nonexistent directory "(.*)"$', output, re.MULTILINE)]
+    flag = r' "?-(?:I|isystem|iquote|idirafter)"? ?"?'
+    given = (folder for folder in folders if line and re.search(rf'{flag}{re.escape(folder)}/?"?( |$)', line[0]))
+    return [folder.rstrip("/") for folder in given if folder.startswith("/")]
+
+
 def identify(found: Located) -> Compiler:
     """Ask a compiler with gcc's command line what it is."""
+    users = (*SEARCH_VARIABLES, "LIBRARY_PATH")
 
     def probe() -> dict[str, Any]:
-        output = ask([*found.command, "-v", "-x", "c++", "-dM", "-E", os.devnull])
+        output = ask([*found.command, "-v", "-x", "c++", "-dM", "-E", os.devnull], without=users)
         defined = _macros_in(output)
         if "__clang__" in defined:
             family, names = "clang", ("__clang_major__", "__clang_minor__", "__clang_patchlevel__")
@@ -147,16 +211,21 @@ def identify(found: Located) -> Compiler:
             family, names = "gcc", ("__GNUC__", "__GNUC_MINOR__", "__GNUC_PATCHLEVEL__")
         else:
             raise Unavailable(f"{found.command[0]} (from {found.reason}) is neither gcc nor clang. Set CXX to one.")
-        searched = output.partition("#include <...> search starts here:")[2].partition("End of search list.")[0]
+        searched = searched_in(output)
+        stated = re.search(r"^LIBRARY_PATH=(.*)$", output, re.MULTILINE)  # gcc's, which saves asking again
+        libraries = stated[1].split(":") if stated else library_dirs(found.command, users)
         return {
             "family": family,
             "version": ".".join(defined[name] for name in names),
             "parts": re.findall(r'^ "?(/[^"\n]+?)"? (?:-E|-cc1) ', output, re.MULTILINE)[:1],
-            "include_dirs": [os.path.realpath(line.strip()) for line in searched.splitlines() if line.strip()],
+            "include_dirs": [os.path.realpath(folder) for folder in searched],
+            "given_dirs": _given_in(output, searched),
+            "library_dirs": sorted(set(map(os.path.realpath, libraries))),
         }
 
-    facts = remembered_facts("compiler", found, probe)
-    return Compiler(*found, facts["family"], facts["version"], tuple(facts["parts"]), tuple(facts["include_dirs"]))
+    facts = remembered_facts("compiler and folders", found, probe)
+    lists = {name: tuple(facts[name]) for name in ("parts", "include_dirs", "given_dirs", "library_dirs")}
+    return Compiler(found.command, found.reason, facts["family"], facts["version"], **lists)
 
 
 def cxx() -> Compiler:

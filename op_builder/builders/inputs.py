@@ -8,7 +8,16 @@ from collections.abc import Sequence
 from op_builder.accelerator import host
 from op_builder.plan import FILE_FLAGS, FOLDER_FLAGS, HEADERS, LINK_INPUTS, OURS
 
-_VARIABLES = ("CFLAGS", "CXXFLAGS", "LDFLAGS", "NVCC_APPEND_FLAGS", "NVCC_PREPEND_FLAGS")
+_FLAG_VARIABLES = ("CFLAGS", "CXXFLAGS", "LDFLAGS", "NVCC_APPEND_FLAGS", "NVCC_PREPEND_FLAGS")
+# The tools read these by themselves, or they choose a library whose headers are not hashed.
+_OTHER_VARIABLES = (
+    *host.SEARCH_VARIABLES,
+    *host.PROGRAM_VARIABLES,
+    *("LIBRARY_PATH", "LD_RUN_PATH", "LDEMULATION", "GNUTARGET"),
+    *("CCC_OVERRIDE_OPTIONS", "HIP_DEVICE_LIB_PATH", "ICPXCFG"),
+    *("INCLUDES", "SYSTEM_INCLUDES", "LIBRARIES", "CUDAFE_FLAGS", "PTXAS_FLAGS"),  # nvcc.profile adds to them
+    *("MKLROOT", "DNNLROOT", "CUDNN_HOME", "CUDNN_PATH"),
+)
 
 
 class Folders:
@@ -47,6 +56,6 @@ class Folders:
 
 
 def environment() -> dict[str, tuple[str, ...]]:
-    found = {name: tuple(host.split_variable(name)) for name in _VARIABLES if os.environ.get(name)}
-    found |= {name: (os.environ[name],) for name in host.SEARCH_VARIABLES if os.environ.get(name)}
+    found = {name: tuple(host.split_variable(name)) for name in _FLAG_VARIABLES if os.environ.get(name)}
+    found |= {name: (os.environ[name],) for name in _OTHER_VARIABLES if os.environ.get(name)}
     return found

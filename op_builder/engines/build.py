@@ -14,11 +14,13 @@ from op_builder import console, files
 from op_builder.accelerator import cpu, host, runtime
 from op_builder.accelerator.base import Toolchain
 from op_builder.binding.generate import BINDING, SIGNATURES
-from op_builder.engines import binary, commands, diagnosis, hipify, jobs, ninja, precompiled, setting
-from op_builder.engines.includes import Dependencies, Edited, Inputs, Stamps, parse_depfile
+from op_builder.engines import absent, binary, context, depfile, diagnosis, hipify, jobs, launcher, ninja, precompiled
+from op_builder.engines.compile_inputs import CompileInputs
+from op_builder.engines.link_inputs import LinkInputs
 from op_builder.engines.ninja import Step
+from op_builder.engines.snapshot import Edited, Inputs, Snapshot, Stamps
 from op_builder.engines.supervisor import Failed, Supervisor
-from op_builder.plan import GENERATED, LINK_INPUTS, OURS
+from op_builder.plan import GENERATED, OURS
 from op_builder.store import cache, parts
 from op_builder.store.manifest import Entry, Manifest
 from op_builder.store.request import Request
@@ -27,7 +29,7 @@ _BINDING_REF = f"{GENERATED}/{BINDING}"
 _LIBRARY, _DEVICE_LINK, _TRACE = "library", "dlink.o", "link.trace"
 # The parts of a recipe that no object file depends on.
 _LINK_ONLY = ("sources", "generated", "link_flags")
-_SYSTEM_LIBRARIES = ("/usr/lib", "/usr/lib64", "/lib", "/lib64")
+_EMPTY_HEADER = "empty.h"
 
 
 class Unit(NamedTuple):
@@ -50,25 +52,28 @@ def _compiler_facts(request: Request, toolchain: Toolchain) -> dict[str, dict[st
 
 class _Build:
     def __init__(self, request: Request, toolchain: Toolchain, supervisor: Supervisor, stamps: Stamps) -> None:
-        self.request, self.plan, self.supervisor, self.workspace = (
-            request,
-            request.plan,
-            supervisor,
-            supervisor.workspace,
-        )
+        self.request, self.plan = request, request.plan
+        self.supervisor, self.workspace = supervisor, supervisor.workspace
         self.notes = os.path.dirname(supervisor.log)
-        self.commands = setting.commands(self.plan, toolchain, supervisor)
-        self.generated = setting.write_generated(self.plan, self.workspace)
+        self.commands = context.commands(self.plan, toolchain, supervisor)
+        self.snapshot = Snapshot(request, stamps)
+        for ref in self.plan.sources:  # before the binding's generator reads them
+            self.snapshot.digest(ref)
+        self.generated = context.generated(self.plan)
+        # A debugger, or an editor that follows an error, finds generated sources among the notes after the build.
+        for folder in (self.workspace, self.notes):
+            context.write_generated(self.generated, folder)
         self.compilers = _compiler_facts(request, toolchain)
-        owned = [*self.commands.torch.include_dirs, *toolchain.include_dirs, *toolchain.host.include_dirs]
-        owned += toolchain.device.include_dirs if toolchain.device else ()
-        owned += [*toolchain.library_dirs, *_SYSTEM_LIBRARIES]
-        # The compiler searches /usr/local/include by itself, but what lies there is the user's.
-        self.dependencies = Dependencies(request, set(owned) - {"/usr/local/include"}, stamps)
+        self.compile_inputs = CompileInputs(self.commands, self.snapshot)
+        self.link_inputs = LinkInputs(self.commands, self.snapshot)
+        self.inputs: Inputs = dict(self.compile_inputs.flag_files)
         torch = runtime.torch_version() if self.plan.kind != "kernel" else None
-        self.toolchain_key = files.key_of(self.compilers, request.local, request.abi, torch)
+        self.toolchain_key = files.key_of(self.compilers, request.local, request.abi, torch, self.inputs)
         self.is_hipified = any(ref.endswith(request.accelerator.hipified_suffixes) for ref in self.plan.sources)
-        self.inputs: Inputs = {}
+        self.is_depfile_contested = depfile.is_contested(self.compile_inputs.arguments.words)
+        # By ref: the precompiled header that a source uses, and whether a launcher may have served it from a cache.
+        self.precompiled: dict[str, precompiled.Precompiled] = {}
+        self.cacheable: dict[str, bool] = {}
 
     def path(self, name: str) -> str:
         return os.path.join(self.workspace, name)
@@ -78,13 +83,15 @@ class _Build:
         refs = [ref for ref in plan.sources if not (host_only and self.commands.is_device(ref))]
         shared = self.toolchain_key, self.commands.targets, self.generated.get(SIGNATURES)
         units = []
-        for number, ref in enumerate([*refs, *[_BINDING_REF] * bool(plan.schemas and not host_only)]):
+        if plan.schemas and not host_only:
+            refs.append(_BINDING_REF)
+        for number, ref in enumerate(refs):
             if ref == _BINDING_REF:
                 place = "objects", "binding", files.key_of(shared, plan.backend, plan.modes, self.generated[BINDING])
             else:
                 unrelated = *_LINK_ONLY, "cxx_flags" if self.commands.is_device(ref) else "device_flags"
                 recipe = {field: value for field, value in self.request.recipe.items() if field not in unrelated}
-                key = files.key_of(shared, recipe, self.is_hipified, ref, self.dependencies.note(ref))
+                key = files.key_of(shared, recipe, self.is_hipified, ref, self.snapshot.digest(ref))
                 place = "objects", plan.name, key
             stem = re.sub(r"[^\w.]", "_", os.path.basename(ref), flags=re.ASCII)[:80]
             units.append(Unit(ref, f"objects/{number}/{stem}.o", place))
@@ -97,43 +104,58 @@ class _Build:
             self.inputs |= record["inputs"]
         return bool(record)
 
-    def precompile(self, units: Sequence[Unit]) -> tuple[dict[str, list[str]], list[precompiled.Precompiled]]:
-        """Flags by ref for the precompiled headers at hand, and those that are worth making now."""
-        flags: dict[str, list[str]] = {}
+    def precompile(self, units: Sequence[Unit]) -> list[precompiled.Precompiled]:
+        """Fetch the precompiled headers that are at hand. Returns those that are worth making now."""
         missing = []
-        if self.is_hipified or not precompiled.is_possible(self.commands):
-            return flags, []
+        if self.is_hipified or not precompiled.is_possible(self.commands, self.compile_inputs):
+            return []
         headers = {
-            unit.ref: precompiled.first_header(self.dependencies.text(unit.ref))
+            unit.ref: precompiled.first_header(self.snapshot.text(unit.ref))
             for unit in units
             if not self.commands.is_device(unit.ref)
         }
         for name in filter(None, set(headers.values())):
             header = precompiled.Precompiled(name, self.commands, self.request, self.toolchain_key)
-            if header.fetch():
-                flags |= {ref: header.flags_for_use() for ref in headers if headers[ref] == name}
-            else:
+            if not header.fetch():
                 missing.append(header)
+            elif header.flags_for_use():
+                self.precompiled |= {ref: header for ref in headers if headers[ref] == name}
         # Making one costs more than a compile, so it waits until an op is built a second time.
-        return flags, missing if files.children(cache.path("ops", self.plan.name)) else []
+        return missing if files.children(cache.path("ops", self.plan.name)) else []
 
-    def step(self, unit: Unit, precompiled_flags: Sequence[str]) -> Step:
-        made, source = self.commands, self.plan.path(unit.ref)
+    def command(self, unit: Unit, action: str, output: str) -> list[str]:
+        made, source, is_device = self.commands, self.plan.path(unit.ref), self.commands.is_device(unit.ref)
         command = made.binding() if unit.ref == _BINDING_REF else made.compiler(unit.ref, os.path.dirname(unit.output))
         if self.is_hipified and unit.ref != _BINDING_REF:
             command, source = hipify.redirected(command, self.workspace), hipify.copy_of(source)
-        flag = "@"
-        if made.is_device(unit.ref):
-            source, flag = made.device_source(source), self.request.accelerator.response_file_flag
         if "debug" in self.plan.modes and "," not in self.workspace + self.notes:
             mapping = [f"-fdebug-prefix-map={self.workspace}={self.notes}"]
-            command += self.request.accelerator.through(mapping) if made.is_device(unit.ref) else mapping
-        programs = next(index for index, word in enumerate(command) if word.startswith("-"))
-        command += [*precompiled_flags, "-MD", "-MF", f"{unit.output}.d", "-c", source, "-o", unit.output]
+            command += self.request.accelerator.through(mapping) if is_device else mapping
+        family, programs = made.family(unit.ref), host.count_programs(command)
+        if header := self.precompiled.get(unit.ref):
+            command += header.flags_for_use()
+        elif family != "nvcc":
+            # Only the first header can come precompiled. A user's own .gch would hide its headers, old or new.
+            command[programs:programs] = ["-include", _EMPTY_HEADER]
+        if self.compile_inputs.has_system_folders:
+            command += made.as_spelled(unit.ref)
+        command += depfile.flags(family, f"{output}.d", self.is_depfile_contested)
+        command += [action, made.device_source(source) if is_device else source, "-o", output]
+        flag = self.request.accelerator.response_file_flag if is_device else "@"
+        return made.shortened(command, programs, output, flag)
+
+    def step(self, unit: Unit, expected: Inputs) -> Step:
+        command = self.command(unit, "-c", unit.output)
         # Launchers cache neither intermediate files nor the use of a precompiled header.
-        is_launched = not precompiled_flags and "dump_ir" not in self.plan.modes
-        launcher = commands.launcher() if is_launched and len(host.programs(command[:programs])) == 1 else []
-        return Step(unit.output, [*launcher, *made.shortened(command, programs, unit.output, flag)])
+        is_launched = unit.ref not in self.precompiled and "dump_ir" not in self.plan.modes
+        is_cacheable = self.cacheable[unit.ref] = is_launched and not (
+            self.commands.is_device(unit.ref)
+            or self.is_depfile_contested
+            or self.compile_inputs.mentions_assembler_files([*expected, *self.snapshot.earlier])
+        )
+        if is_launched and host.count_programs(command) == 1:
+            command = [*launcher.command(is_cacheable), *command]
+        return Step(unit.output, command, head="" if is_cacheable else launcher.WITHOUT_CCACHE)
 
     def link_steps(self, units: Sequence[Unit], compiled: Sequence[Unit]) -> list[Step]:
         objects, after = [unit.output for unit in units], [unit.output for unit in compiled]
@@ -143,65 +165,65 @@ class _Build:
             objects, after = [*objects, _DEVICE_LINK], [_DEVICE_LINK]
         return [*steps, Step(_LIBRARY, self.commands.link(objects or ["-lc"], _LIBRARY), after, f" >{_TRACE}")]
 
-    def settle(self, unit: Unit) -> Inputs:
+    def inputs_of(self, unit: Unit) -> Inputs:
         """The inputs of an object that was just compiled."""
-        listed = parse_depfile(os.fsdecode(files.read(self.path(f"{unit.output}.d"))))
-        read = self.dependencies.paths_read(listed, self.workspace)
+        listed, tracker = depfile.read(self.path(f"{unit.output}.d")), self.compile_inputs
         if unit.ref == _BINDING_REF:
-            return self.dependencies.beyond({}, read)
-        # A depfile may leave out what only the device pass includes, and knows only the copies that hipify made.
+            return tracker.of_ours(listed)
+        header = self.precompiled.get(unit.ref)
         is_complete = not self.commands.is_device(unit.ref) and not self.is_hipified
-        inputs = self.dependencies.reach(unit.ref, read if is_complete else None)
-        return inputs | self.dependencies.beyond(inputs, read)
+        inputs = tracker.of_source(unit.ref, listed, is_complete, header.names if header else ())
+        if tracker.mentions_assembler_files(inputs):
+            if self.cacheable[unit.ref]:
+                raise self.snapshot.retry_knowing([ref for ref in inputs if inputs[ref]])
+            self.supervisor.run(self.command(unit, "-E", f"{unit.output}.i"), {"CCACHE_DISABLE": "1"})
+            inputs |= tracker.of_assembly(os.fsdecode(files.read(self.path(f"{unit.output}.i"))), inputs)
+        return inputs | header.inputs if header else inputs
 
     def keep_objects(self, compiled: Sequence[Unit]) -> None:
         """Also after a failure, so that mending one source does not compile the others again."""
         done = ninja.seconds(self.workspace)
-        settled = {unit: self.settle(unit) for unit in compiled if unit.output in done}
-        fresh = {ref: digest for inputs in settled.values() for ref, digest in inputs.items()}
-        self.dependencies.check_steady(fresh)
-        self.inputs |= fresh
-        for unit, inputs in settled.items():
-            parts.keep(unit.place, self.path(unit.output), inputs)
-
-    def link_inputs(self) -> Inputs:
-        traced = re.findall(r"^\(?(.*?\.[ao])(?:[()].*)?$", os.fsdecode(files.read(self.path(_TRACE))), re.MULTILINE)
-        scripts = re.findall(
-            r"(?:^@|-script[=,]|-list[=,]|-T,?)(/[^,\n]+)", "\n".join(self.plan.link_flags), re.MULTILINE
-        )
-        # The start-up objects of a compiler that lives outside /usr are not the author's.
-        own = (path for path in traced if not re.search(r"/lib(64)?/(gcc|clang)/|/sysroot/", path))
-        read = self.dependencies.paths_read([*own, *scripts], self.workspace)
-        inputs = self.dependencies.beyond({}, filter(os.path.exists, read))
-        self.dependencies.check_steady(inputs)
-        return inputs
+        self.snapshot.check(self.compile_inputs.flag_files)
+        edited = None
+        for unit in compiled:
+            try:
+                if unit.output in done:
+                    inputs = self.inputs_of(unit)
+                    self.inputs |= inputs
+                    parts.keep(unit.place, self.path(unit.output), inputs)
+            except Edited as error:  # go on, so that the next attempt knows the inputs of all the sources
+                edited = error
+        if edited:
+            raise edited
 
     def run(self) -> Entry:
-        plan, units = self.plan, self.units()
+        plan, units, snapshot = self.plan, self.units(), self.snapshot
         compiled = [unit for unit in units if not self.reuse(unit)]
-        reached = {r: d for u in compiled if u.ref != _BINDING_REF for r, d in self.dependencies.reach(u.ref).items()}
-        for flag in plan.link_flags:
-            if flag.startswith("/") and flag.endswith(LINK_INPUTS):
-                self.dependencies.note(plan.ref(flag))
-        if self.is_hipified and reached:
-            own = [ref for ref, digest in reached.items() if digest and not ref.startswith(OURS)]
-            hipify.translate({plan.path(ref): self.dependencies.text(ref) for ref in own}, self.supervisor)
-        header_flags, headers = self.precompile(compiled)
+        expected = {u.ref: self.compile_inputs.expected(u.ref) for u in compiled if u.ref != _BINDING_REF}
+        all_expected = {ref: digest for inputs in expected.values() for ref, digest in inputs.items()}
+        snapshot.start()
+        if self.is_hipified and expected:
+            own = [ref for ref, digest in all_expected.items() if digest and not ref.startswith(OURS)]
+            hipify.translate({plan.path(ref): snapshot.text(ref) for ref in own}, self.supervisor)
+        files.write(self.path(_EMPTY_HEADER), "")
+        headers = self.precompile(compiled)
         steps = [header.step() for header in headers]
-        steps += [self.step(unit, header_flags.get(unit.ref, [])) for unit in compiled]
+        steps += [self.step(unit, expected.get(unit.ref, {})) for unit in compiled]
         try:
             with jobs.slots(plan.kind, len(steps)) as taken:
-                ninja.run([*steps, *self.link_steps(units, compiled)], self.supervisor, taken)
+                steps += self.link_steps(units, compiled)
+                ninja.run(steps, self.supervisor, taken, launcher.variables(self.toolchain_key))
         except Failed:
             # An error in a file that was being saved is not the author's.
-            self.dependencies.check_steady(reached)
+            snapshot.check(all_expected)
             with suppress(OSError):
                 self.keep_objects(compiled)
             raise
         self.keep_objects(compiled)
         for header in headers:
-            header.keep()
-        return self.publish(units, self.inputs | self.link_inputs())
+            header.keep(self.compile_inputs)
+        self.inputs |= self.link_inputs.of_trace(os.fsdecode(files.read(self.path(_TRACE))))
+        return self.publish(units, absent.merged(self.inputs))
 
     def needs(self, library: bytes) -> dict[str, Any]:
         plan, toolchain = self.plan, self.commands.toolchain
@@ -218,10 +240,14 @@ class _Build:
     def publish(self, units: Sequence[Unit], inputs: Inputs) -> Entry:
         plan, request, linked = self.plan, self.request, files.read(self.path(_LIBRARY))
         flags = [*plan.device_flags, *plan.dlink_flags, *plan.link_flags, *plan.aot_flags]
-        if (library := request.accelerator.finished(linked, flags)) is not linked:
+        library = binary.without_unique_symbols(request.accelerator.finished(linked, flags))
+        if library is not linked:
             with open(self.path(_LIBRARY), "wb") as file:
                 file.write(library)
-        is_static = plan.kind != "kernel"
+        # A kernel op has no module, and registers nothing when it is loaded.
+        objects = [] if plan.kind == "kernel" else [self.path(unit.output) for unit in units]
+        symbols = binary.symbol_names([self.path(_LIBRARY), *objects]) if objects else b""
+        registers = binary.registrations(symbols)
         manifest = Manifest(
             name=plan.name,
             recipe=request.recipe,
@@ -233,8 +259,9 @@ class _Build:
             needs=self.needs(library),
             compilers=self.compilers,
             digest=files.sha256(library),
-            module=binary.python_module(library, plan.module) if is_static else None,
-            registers=binary.registrations(map(self.path, [_LIBRARY, *(u.output for u in units)] * is_static)),
+            module=binary.python_module(symbols, plan.module),
+            registers=registers,
+            optional={"operators": binary.operators(library)} if "fragment" in registers else {},
         )
         staged = Entry(self.path("entry"), manifest)
         took = ninja.seconds(self.workspace)
@@ -244,7 +271,9 @@ class _Build:
         os.rename(self.path(_LIBRARY), staged.library)
         if "dump_ir" in plan.modes:
             shutil.copytree(
-                self.path("objects"), f"{staged.folder}/ir", ignore=shutil.ignore_patterns("*.o", "*.d", "*.entry")
+                self.path("objects"),
+                f"{staged.folder}/ir",
+                ignore=shutil.ignore_patterns("*.o", "*.d", "*.o.i", "*.entry"),
             )
         return Entry(cache.publish(staged.folder, manifest.encode(), "ops", plan.name, request.key), manifest)
 
@@ -255,18 +284,16 @@ def notes_folder(request: Request) -> str:
 
 def run(request: Request, stamps: Stamps) -> Entry:
     """Build and publish. Raises `Edited` if an input changed meanwhile; pass the same `stamps` to the next attempt."""
-    plan, toolchain, remarks = request.plan, setting.toolchain(request.plan), []
+    plan, toolchain, remarks = request.plan, context.toolchain(request.plan), []
     with cache.workspace() as workspace:
         notes = files.cache_folder("notes", plan.name, request.key)
-        # A debugger, or an editor that follows an error, finds generated sources here after the build.
-        setting.write_generated(plan, notes)
         log = os.path.join(notes, "build.log")
         files.write(log, "")
-        unseen = " (no device is visible)" * (plan.target_origin == "default" and not request.machine.devices)
+        unseen = " (no device is visible)" if plan.target_origin == "default" and not request.machine.devices else ""
         console.say(f"building {plan.name!r} for {plan.backend} {' '.join(plan.targets)}{unseen}")
         try:
             build = _Build(request, toolchain, Supervisor(f"building {plan.name}", workspace, log), stamps)
-            if remark := setting.older_standard(build.commands):
+            if remark := context.older_standard(build.commands):
                 remarks.append(remark)
                 console.say(remark)
             return build.run()

@@ -6,15 +6,15 @@ import glob
 import os
 import re
 import shlex
-import shutil
 from collections.abc import Sequence
 
-from op_builder import files, options
+from op_builder import files
 from op_builder.accelerator import backend, host, runtime
 from op_builder.accelerator.base import Targets, Toolchain
-from op_builder.engines.includes import following
+from op_builder.binding import generate
+from op_builder.engines import launcher as launchers
+from op_builder.engines.arguments import following
 from op_builder.engines.torch_flags import TorchFlags
-from op_builder.errors import Unavailable
 from op_builder.plan import FILE_FLAGS, GENERATED, HEADERS, INCLUDE_FLAGS, Plan
 
 # Linux takes 128 KiB in one argument, and ninja gives the shell each command as one.
@@ -23,19 +23,9 @@ _LONGEST_COMMAND = 100_000
 _AWKWARD = re.compile(r"""[$"'`\\,;]""")
 # Compile flags that need their counterpart when linking.
 _ALSO_LINKED = ("-fopenmp", "-pthread", "-flto", "--coverage", "-fsanitize=")
-
-
-def launcher() -> list[str]:
-    choice = options.launcher
-    if choice.lower() == "auto":
-        found = host.on_path("ccache", "sccache")
-        return list(found.command) if found else []
-    if choice.lower() in ("none", "off", "0", "false", "no", ""):
-        return []
-    words = [choice] if host.is_program(choice) else shlex.split(choice)
-    if not shutil.which(words[0]):
-        raise Unavailable(f"the launcher {words[0]!r} is not a program. Set OP_BUILDER_LAUNCHER to one, auto or none.")
-    return words
+_COMPILE_VARIABLES = ("CFLAGS", "CXXFLAGS")
+_NVCC_VARIABLES = ("NVCC_PREPEND_FLAGS", "NVCC_APPEND_FLAGS")
+launcher = launchers.command
 
 
 def _unless_given(defaults: Sequence[str], own: Sequence[str]) -> list[str]:
@@ -58,6 +48,20 @@ class Commands:
         """torch compiles a .c file as C++, and ATen ops count on that."""
         return ref.endswith(".c") and self.plan.kind != "aten"
 
+    def family(self, ref: str) -> str:
+        """That of the compiler of a source."""
+        if self.is_device(ref) and self.toolchain.device:
+            return self.toolchain.device.family
+        cc = host.locate_cc() if self.is_c(ref) else None
+        return host.identify(cc).family if cc else self.toolchain.host.family
+
+    def as_spelled(self, ref: str) -> list[str]:
+        """Without these, gcc resolves the links in the path of a header that -isystem finds."""
+        flags, family = ["-fno-canonical-system-headers"], self.family(ref)
+        if family == "nvcc" and self.toolchain.host.family == "gcc":
+            return self.accelerator.through(flags)
+        return flags if family == "gcc" else []
+
     def name_defines(self) -> list[str]:
         if self.plan.kind == "kernel" or "standalone" in self.plan.modes:
             return []
@@ -71,12 +75,41 @@ class Commands:
 
     def _isolation(self) -> list[str]:
         """Without these, a static in an inline function keeps the value from an op's earlier version."""
-        if self.plan.kind == "kernel":
-            return ["-fvisibility=hidden"]
-        return ["-fno-gnu-unique"] * (self.toolchain.host.family == "gcc")
+        flags = ["-fvisibility=hidden"] if self.plan.kind == "kernel" else []
+        if self.toolchain.host.family == "gcc":
+            flags.append("-fno-gnu-unique")
+        return flags
 
     def _variable(self, name: str) -> tuple[str, ...]:
         return self.plan.environment.get(name, ())
+
+    def _in_compiler_variables(self) -> list[str]:
+        """The arguments inside `CXX` and the like."""
+        compilers = self.toolchain.host, self.toolchain.device, host.locate_cc()
+        return [word for each in compilers if each for word in each.command[host.count_programs(each.command) :]]
+
+    def users_compile_flags(self) -> list[str]:
+        """Whatever the author or the user tells any compiler, with labels for the plan's own paths."""
+        plan = self.plan
+        variables = (*_COMPILE_VARIABLES, *_NVCC_VARIABLES) if self.toolchain.device else _COMPILE_VARIABLES
+        own = [*plan.portable(plan.cxx_flags), *plan.portable(plan.device_flags), *plan.aot_flags]
+        return [*self._in_compiler_variables(), *own, *(word for name in variables for word in self._variable(name))]
+
+    def users_link_flags(self) -> list[str]:
+        own = [*self.plan.portable(self.plan.link_flags), *self.plan.portable(self.plan.dlink_flags)]
+        return [*self._in_compiler_variables(), *own, *self._variable("LDFLAGS")]
+
+    def search_probes(self) -> list[list[str]]:
+        """For each language among the sources, a command that prints where the compiler looks for headers."""
+        probes = {}
+        for ref in self.plan.sources:
+            suffix = ".dp.cpp" if ref.endswith(".dp.cpp") else os.path.splitext(ref)[1]
+            if suffix not in probes and (self.toolchain.device or not self.is_device(ref)):
+                empty = f"empty{suffix}"
+                files.write(os.path.join(self.workspace, empty), "")
+                verbose = self.accelerator.through(["-v"]) if self.is_device(ref) else ["-v"]
+                probes[suffix] = [*self.compiler(ref, "."), *verbose, "-E", empty, "-o", "empty.out"]
+        return list(probes.values())
 
     def _host_base(self) -> list[str]:
         return ["-fPIC", *self._isolation(), *self.accelerator.host_flags(self.toolchain, self.targets)]
@@ -92,7 +125,7 @@ class Commands:
 
     def binding(self) -> list[str]:
         """None of the author's flags, so that one object serves each variant of an op."""
-        flags = ["-std=c++17", "-O1", *self._host_base(), *self._variable("CXXFLAGS"), *self._host_modes()]
+        flags = [*generate.BINDING_FLAGS, *self._host_base(), *self._variable("CXXFLAGS"), *self._host_modes()]
         return [*self.toolchain.host.command, *flags, "-I", GENERATED, "-I", HEADERS]
 
     def _c(self) -> list[str]:
@@ -107,13 +140,21 @@ class Commands:
         if not _AWKWARD.search(path):
             return path
         if path not in self._links:
-            self._links[path] = f"links/{len(self._links)}{os.path.splitext(path)[1] * os.path.isfile(path)}"
+            suffix = os.path.splitext(path)[1] if os.path.isfile(path) else ""
+            self._links[path] = f"links/{len(self._links)}{suffix}"
             os.makedirs(os.path.join(self.workspace, "links"), exist_ok=True)
             link = os.path.join(self.workspace, self._links[path])
             if os.path.lexists(link):
                 os.unlink(link)
             os.symlink(os.path.join(self.workspace, path), link)
         return self._links[path]
+
+    def linked_path(self, path: str) -> str:
+        """Undoes `plain_path`."""
+        for original, link in self._links.items():
+            if path == link or path.startswith(f"{link}/"):
+                return original + path[len(link) :]
+        return path
 
     def _device_defines(self) -> list[str]:
         if not any(_AWKWARD.search(each) or " " in each for each in self.plan.defines):
@@ -198,7 +239,7 @@ class Commands:
         linker = accelerator.linker(toolchain, self.targets, [*plan.dlink_flags, *aot])
         flags = [
             *(host.run_path([runtime.torch_folder("lib")]) if "standalone" in plan.modes else ["-shared"]),
-            *["-Wl,-z,defs"] * is_checked,
+            *(["-Wl,-z,defs"] if is_checked else []),
             *(
                 f
                 for f in [*plan.cxx_flags, *self._variable("CXXFLAGS"), *self._host_modes()]

@@ -6,7 +6,7 @@ import os
 from typing import Any
 
 from op_builder import files
-from op_builder.engines import diagnosis, setting
+from op_builder.engines import context, diagnosis
 from op_builder.engines.supervisor import Failed, Supervisor
 from op_builder.store import cache
 from op_builder.store.request import Request
@@ -22,11 +22,11 @@ def compile_commands(request: Request) -> list[dict[str, Any]]:
         notes = files.cache_folder("notes", plan.name, request.key)
         supervisor = Supervisor(f"asking torch about {plan.name}", workspace, os.path.join(notes, "build.log"))
         try:
-            made = setting.commands(plan, setting.toolchain(plan), supervisor)
+            made = context.commands(plan, context.toolchain(plan), supervisor)
         except Failed as failure:
             raise diagnosis.explain(plan, failure, supervisor.log, []) from None
         made.workspace = notes
-        setting.write_generated(plan, notes)
+        context.write_generated(context.generated(plan), notes)
         refs = [ref for ref in plan.sources if made.toolchain.device or not made.is_device(ref)]
         database = []
         for ref in refs:

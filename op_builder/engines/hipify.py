@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 
 from op_builder import files
 from op_builder.engines.supervisor import Supervisor
-from op_builder.plan import HEADERS, INCLUDE_FLAGS
+from op_builder.plan import GENERATED, HEADERS, INCLUDE_FLAGS
 
 # clang launches with <<<...>>> as nvcc does, and hipify's rewriting of it garbles some lambdas. So it is hidden.
 _LAUNCH, _HIDDEN = "<<<", " OP_BUILDER_LAUNCH "
@@ -16,6 +16,14 @@ _LAUNCH, _HIDDEN = "<<<", " OP_BUILDER_LAUNCH "
 
 def copy_of(path: str) -> str:
     return os.path.normpath(f"hip/{os.path.normpath(path)}")
+
+
+def original_of(path: str) -> str:
+    """The file that a path in the workspace is a copy of, or else that path."""
+    if not path.startswith("hip/"):
+        return path
+    inner = path.removeprefix("hip/")
+    return inner if inner.startswith(f"{GENERATED}/") else f"/{inner}"
 
 
 def translate(texts: Mapping[str, bytes], supervisor: Supervisor) -> None:
@@ -31,7 +39,7 @@ def translate(texts: Mapping[str, bytes], supervisor: Supervisor) -> None:
         lines = text.splitlines(keepends=True)
         added = max(0, len(lines) - len(original.splitlines()))
         # nvcc includes its runtime by itself. The #line makes errors point at the author's file.
-        head = "#include <hip/hip_runtime.h>\n" * path.endswith(".cu") + "".join(lines[:added])
+        head = ("#include <hip/hip_runtime.h>\n" if path.endswith(".cu") else "") + "".join(lines[:added])
         text = f"{head}#line 1 {json.dumps(path, ensure_ascii=False)}\n{''.join(lines[added:])}"
         files.write(os.path.join(supervisor.workspace, copy_of(path)), original if path.endswith(".hip") else text)
 

@@ -1,138 +1,129 @@
-"""Which files a source depends on, and whether they held still while it compiled.
+"""Following `#include` lines, without a compiler.
 
-Two views are combined. Following `#include` lines gives each header a ref that says how it was found, and the places
-where a new file would take its place. The compiler's depfile says which of them were really read, and adds those
-that only the preprocessor can find.
+That gives each header a ref which says how it was found, and the places where a new file would take its place. It
+knows nothing of `#if`, so it finds too much, and little of macros, so it may find too little.
 """
 
 from __future__ import annotations
 
 import os
 import re
-import time
-from collections.abc import Iterable, Mapping, Sequence
-from functools import cache
-from itertools import pairwise
+from collections.abc import Iterable, Sequence
 
-from op_builder import files
-from op_builder.plan import FILE_FLAGS, GENERATED, INCLUDE_FLAGS, OURS
+from op_builder.engines import search_path
+from op_builder.engines.arguments import following
+from op_builder.engines.search_path import Ownership
+from op_builder.engines.snapshot import Edited as Edited
+from op_builder.engines.snapshot import Inputs, Snapshot
+from op_builder.engines.snapshot import Stamps as Stamps
+from op_builder.plan import FILE_FLAGS, GENERATED, OURS
 from op_builder.store.request import Request
 
-Inputs = dict[str, str | None]
-Stamps = dict[str, tuple[int, int, int, int] | None]
-
-_INCLUDE = re.compile(rb'(?:#[ \t]*include(?:_next)?|(__has_include)[ \t]*\()[ \t]*(?:"([^"\n\0]+)"|<([^>\n\0]+)>)')
-
-
-class Edited(Exception):
-    """A file changed while it was being compiled. The text is its path."""
-
-
-def parse_depfile(text: str) -> list[str]:
-    """The prerequisites of the first rule in a Makefile as compilers write it."""
-    rule = re.split(r":(?:\s|$)", text.replace("\\\n", " "), maxsplit=1)[-1].partition("\n")[0]
-    words = re.findall(r"(?:\\[ \t]|[^ \t\r])+", rule)
-    return [re.sub(r"\\([ \t#:])", r"\1", word).replace("$$", "$") for word in words]
+_GAP = rb"(?:[ \t]|/\*.*?\*/)*"
+_NAME = rb'"([^"\n\0]+)"|<([^>\n\0]+)>'
+_DIRECTIVE = re.compile(
+    rb"(?:(?:#|%:)GAP(?:include(?:_next)?|import|embed)\b|(__has_(?:include|embed))\w*GAP\()GAP(?:NAME|\w)".replace(
+        b"GAP", _GAP
+    ).replace(b"NAME", _NAME)
+)
+_IN_MACRO = re.compile(rb"#[ \t]*define[ \t]+\w+[ \t]+(?:%s)" % _NAME)
 
 
-def following(flags: Sequence[str], names: Sequence[str]) -> list[str]:
-    return [value for flag, value in pairwise(flags) if flag in names]
+class Scanner:
+    """`folders` are labels or absolute paths, and `flags` may define macros that name headers."""
 
+    def __init__(self, snapshot: Snapshot, folders: Sequence[str], ownership: Ownership, flags: Iterable[str]) -> None:
+        self._snapshot, self._plan, self._ownership = snapshot, snapshot.plan, ownership
+        self._folders = [*folders, GENERATED, OURS]
+        forced = following([*self._plan.cxx_flags, *self._plan.device_flags], FILE_FLAGS)
+        self._forced = [self._plan.ref(path) for path in forced if path.startswith("/")]
+        values = (flag.partition("=")[2] for flag in flags)
+        self._in_flags = [value[1:-1] for value in values if re.fullmatch(r'".+"|<.+>', value)]
+        self._places: dict[str, dict[str, bool]] = {}
+        self._in_macros: dict[str, list[str]] = {}
+        # The files that include or probe for a header that a macro names, and whether they probe.
+        self.computing: dict[str, bool] = {}
+        # By file, the names in its `__has_include`.
+        self.probed: dict[str, list[str]] = {}
 
-class Dependencies:
-    """`owned` folders belong to the toolchain, torch or Python, whose versions stand for their headers.
-
-    `stamps` outlives an attempt, so that a file that turned up late is known from the start of the next one.
-    """
-
-    def __init__(self, request: Request, owned: Iterable[str], stamps: Stamps) -> None:
-        self._request, self._plan, self._stamps = request, request.plan, stamps
-        self._owned = tuple({f"{form(folder)}/" for folder in owned for form in (os.path.normpath, os.path.realpath)})
-        self._real = cache(os.path.realpath)
-        flags = [*self._plan.cxx_flags, *self._plan.device_flags]
-        searched = [*self._plan.include_dirs, *following(flags, INCLUDE_FLAGS)]
-        labels = {folder: label for label, folder in self._plan.folders.items()}
-        self._search = [*dict.fromkeys(labels[folder] for folder in searched), GENERATED, OURS]
-        self._forced = [self._plan.ref(path) for path in following(flags, FILE_FLAGS) if path.startswith("/")]
-        self._named: dict[str, dict[str, bool]] = {}
-        self._started = time.time_ns() - files.CLOCK_TICK_NS
-        for path in list(stamps):
-            stamps[path] = files.stamp(path)
-        self._noted: set[str] = set()
-
-    def note(self, ref: str) -> str | None:
-        """Take a file's stamp and digest, before the compiler reads it."""
-        if ref not in self._noted and not ref.startswith(GENERATED):
-            self._noted.add(ref)
-            self._stamps[self._plan.path(ref)] = files.stamp(self._plan.path(ref))
-        return self._request.digest(ref)
-
-    def text(self, ref: str) -> bytes:
-        label, _, name = ref.partition("/")
-        try:
-            return files.encode(self._plan.generated[name]) if label == GENERATED else files.read(self._plan.path(ref))
-        except OSError:
-            raise Edited(self._plan.path(ref)) from None
+    def _places_of(self, name: str, beside: str | None) -> list[str]:
+        folders = [beside.rpartition("/")[0], *self._folders] if beside else self._folders
+        places = [name] if name.startswith("/") else [f"{folder}/{name}" for folder in folders]
+        return [place for place in places if self._snapshot.digest(place) or not place.startswith((OURS, GENERATED))]
 
     def _named_in(self, ref: str) -> dict[str, bool]:
         """Each place that an include line could mean, and whether it matters just that a file is there."""
-        if ref not in self._named:
-            found = self._named[ref] = {}
-            for is_probe, quoted, angled in _INCLUDE.findall(self.text(ref)):
-                name = os.fsdecode(quoted or angled)
-                folders = [ref.rpartition("/")[0]] * bool(quoted) + self._search
-                for place in [name] if name.startswith("/") else (f"{folder}/{name}" for folder in folders):
-                    if self.note(place) or not place.startswith((OURS, GENERATED)):
-                        found[place] = found.get(place, False) or bool(is_probe)
-        return self._named[ref]
+        if ref not in self._places:
+            text = re.sub(rb"\\\r?\n", b"", self._snapshot.text(ref))
+            self._in_macros[ref] = [os.fsdecode(quoted or angled) for quoted, angled in _IN_MACRO.findall(text)]
+            found = self._places[ref] = {}
+            for is_probe, quoted, angled in _DIRECTIVE.findall(text):
+                if not (name := os.fsdecode(quoted or angled)):
+                    self.computing[ref] = self.computing.get(ref, False) or bool(is_probe)
+                    continue
+                if is_probe:
+                    self.probed.setdefault(ref, []).append(name)
+                for place in self._places_of(name, ref if quoted else None):
+                    found[place] = found.get(place, False) or bool(is_probe)
+        return self._places[ref]
 
-    def reach(self, source: str, read: set[str] | None = None) -> Inputs:
-        """What `source` may depend on. Given the real paths that were `read`, other existing files are left out."""
-        pending = [source, *self._forced]
-        inputs: Inputs = {ref: self.note(ref) for ref in pending}
-        followed = set()
-        while pending:
-            ref = pending.pop()
-            real = self._where(ref)
-            if not inputs[ref] or real in followed or real.startswith(self._owned):
-                continue
-            followed.add(real)
-            for place, is_probe in self._named_in(ref).items():
-                digest = self.note(place)
-                if place not in inputs and (read is None or not digest or is_probe or self._where(place) in read):
+    def _computed(self, followed: Sequence[str]) -> dict[str, bool]:
+        """The same for `#include MACRO`, which may mean any name that a macro holds."""
+        computing = [ref for ref in followed if ref in self.computing]
+        names = [*self._in_flags, *(name for ref in followed for name in self._in_macros[ref])]
+        is_probe = any(self.computing[ref] for ref in computing)
+        return {place: is_probe for ref in computing for name in names for place in self._places_of(name, ref)}
+
+    def where(self, ref: str) -> str:
+        """Equal for two refs of one file in one folder."""
+        if ref.startswith(GENERATED):
+            return os.path.normpath(ref)
+        folder, _, name = self._plan.path(ref).rpartition("/")
+        return f"{self._ownership.real(folder)}/{name}"
+
+    def scan(self, roots: Sequence[str], read: set[str | None] | None = None) -> Inputs:
+        """What the roots may depend on. Given the digests of what was `read`, other existing files are left out.
+
+        Digests, because a compiler leaves out a copy of a header that has `#pragma once`, and a link to a folder
+        that it searches already.
+        """
+        pending = [*roots, *self._forced]
+        inputs: Inputs = {ref: self._snapshot.digest(ref) for ref in pending}
+        followed: dict[str, str] = {}
+
+        def add(places: dict[str, bool]) -> None:
+            for place, is_probe in places.items():
+                digest = self._snapshot.digest(place)
+                if place not in inputs and (read is None or not digest or is_probe or digest in read):
                     inputs[place] = digest
                     pending.append(place)
+
+        while pending:
+            ref = pending.pop()
+            if inputs[ref] and (where := self.where(ref)) not in followed and not self._ownership.owns(where):
+                followed[where] = ref
+                add(self._named_in(ref))
+            if not pending and self.computing:
+                add(self._computed(list(followed.values())))
         return inputs
 
-    def _where(self, ref: str) -> str:
-        return os.path.normpath(ref) if ref.startswith(GENERATED) else self._real(self._plan.path(ref))
 
-    def paths_read(self, paths: Iterable[str], workspace: str) -> set[str]:
-        """Real paths, but for the workspace's own files, which stay relative to it."""
-        inside = self._real(workspace) + "/"
-        # Owned files are kept only as they are written: resolving the thousands that torch brings would take long.
-        found = (path if path.startswith(self._owned) else self._real(os.path.join(workspace, path)) for path in paths)
-        return {path.removeprefix(inside) for path in found}
+def own_files(request: Request) -> Inputs:
+    """An op's sources and the headers that they may include, by ref, and None for each place that has none.
 
-    def beyond(self, known: Mapping[str, str | None], read: Iterable[str]) -> Inputs:
-        """The files among `read` that following the include lines did not find."""
-        have = {self._where(ref) for ref, digest in known.items() if digest}
-        real_plan = self._plan._replace(folders={k: self._real(v) for k, v in self._plan.folders.items()})
-        others = (path for path in read if path.startswith("/") and not path.startswith(self._owned))
-        return {(ref := real_plan.ref(path)): self._request.digest(ref) for path in others if path not in have}
+    This needs neither torch nor a compiler.
+    """
+    plan = request.plan
+    flags = [*plan.defines, *plan.cxx_flags, *plan.device_flags]
+    scanner = Scanner(Snapshot(request, {}), search_path.labels(plan), Ownership((), ()), flags)
+    return {ref: digest for source in plan.sources for ref, digest in scanner.scan([source]).items()}
 
-    def check_steady(self, inputs: Mapping[str, str | None]) -> None:
-        """Raise `Edited` unless the digests are those of what the compiler read."""
-        moved = []
-        for ref, digest in inputs.items():
-            if ref.startswith(GENERATED):
-                continue
-            path = self._plan.path(ref)
-            is_same, now = files.digest(path) == digest, files.stamp(path)
-            if path not in self._stamps:
-                is_same = is_same and bool(now and now[1] < self._started)
-            if not is_same or (digest and self._stamps.setdefault(path, now) != now):
-                moved.append(path)
-                self._stamps[path] = now
-        if moved:
-            raise Edited(moved[0])
+
+class Dependencies:
+    """`own_files`, for the callers that have not moved to it."""
+
+    def __init__(self, request: Request, owned: Iterable[str], stamps: Stamps) -> None:
+        self._request = request
+
+    def reach(self, source: str) -> Inputs:
+        return own_files(Request(self._request.plan._replace(sources=(source,))))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import shlex
 import shutil
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -21,8 +21,9 @@ class Step(NamedTuple):
     output: str
     command: Sequence[str]
     after: Sequence[str] = ()
-    # Shell text of our own that follows the command.
+    # Shell text of our own that follows the command, and that goes before it.
     tail: str = ""
+    head: str = ""
 
 
 def executable() -> str:
@@ -43,7 +44,7 @@ def executable() -> str:
     raise Unavailable("ninja is missing. Install it: `pip install ninja`.")
 
 
-def run(steps: Sequence[Step], supervisor: Supervisor, jobs: int) -> None:
+def run(steps: Sequence[Step], supervisor: Supervisor, jobs: int, variables: Mapping[str, str]) -> None:
     from ninja import ninja_syntax
 
     with open(
@@ -52,9 +53,9 @@ def run(steps: Sequence[Step], supervisor: Supervisor, jobs: int) -> None:
         writer = ninja_syntax.Writer(out, width=1 << 30)  # type: ignore[arg-type]
         writer.rule("run", "$text")
         for step in steps:
-            text = ninja_syntax.escape(shlex.join(step.command) + step.tail)
+            text = ninja_syntax.escape(step.head + shlex.join(step.command) + step.tail)
             writer.build([step.output], "run", list(step.after), variables={"text": text})
-    supervisor.run([executable(), "-v", f"-j{jobs}"], {})
+    supervisor.run([executable(), "-v", f"-j{jobs}"], variables)
 
 
 def seconds(workspace: str) -> dict[str, float]:

@@ -10,9 +10,12 @@ import re
 import shutil
 
 from op_builder import files, options
+from op_builder.engines import depfile, launcher
+from op_builder.engines.arguments import following
 from op_builder.engines.commands import Commands
-from op_builder.engines.includes import following, parse_depfile
+from op_builder.engines.compile_inputs import CompileInputs
 from op_builder.engines.ninja import Step
+from op_builder.engines.snapshot import Inputs
 from op_builder.plan import FILE_FLAGS, GENERATED, HEADERS, INCLUDE_FLAGS
 from op_builder.store import parts
 from op_builder.store.request import Request
@@ -30,12 +33,14 @@ def first_header(text: bytes) -> str | None:
     return match[1].decode() if match else None
 
 
-def is_possible(commands: Commands) -> bool:
-    flags = commands.cxx_flags()
+def is_possible(commands: Commands, inputs: CompileInputs) -> bool:
+    words = inputs.arguments.words
     return (
         commands.plan.kind == "aten"
         and "dump_ir" not in commands.plan.modes
-        and not any(flag.startswith(FILE_FLAGS) for flag in flags)
+        and inputs.is_plain
+        and not depfile.is_contested(words)
+        and not any(word.startswith(FILE_FLAGS) for word in words)
         and not 0 < options.cache_limit < _SMALLEST_CACHE
     )
 
@@ -56,19 +61,23 @@ class Precompiled:
         self._place = "headers", "torch", key
         self._stem = f"precompiled-{key}.h"
         self.output = f"{self._stem}.gch"
+        # After `fetch`: the user's files that went into it, and the names of all the headers that did.
+        self.inputs: Inputs = {}
+        self.names: list[str] = []
 
     def _path(self, name: str) -> str:
         return os.path.join(self._commands.workspace, name)
 
     def fetch(self) -> bool:
-        self._record = parts.fetch(self._place, self._request, self._path(self.output))
-        return self._record is not None
+        record = parts.fetch(self._place, self._request, self._path(self.output))
+        if record:
+            self.inputs, self.names = record["inputs"], record["names"]
+        return record is not None
 
     def flags_for_use(self) -> list[str]:
         """After `fetch`. Nothing if a file of the author's has the name of a header that was precompiled."""
-        assert self._record
         own = {os.path.basename(p) for f in (*self._folders, self._path(GENERATED)) for p in files.children(f)}
-        if own.intersection(self._record["names"]):
+        if own.intersection(name.partition("/")[0] for name in self.names):
             return []
         if not self._is_gcc:
             return [self._define, "-include-pch", self.output]
@@ -77,15 +86,16 @@ class Precompiled:
 
     def step(self) -> Step:
         """It is made beside the compiles, for the next build. Its failure is not the build's."""
-        flags = [*self._flags, *["-fpch-instantiate-templates"] * (not self._is_gcc), "-MD", "-MF", f"{self.output}.d"]
+        flags = [*self._flags, "-MD", "-MF", f"{self.output}.d"]
+        if not self._is_gcc:
+            flags.append("-fpch-instantiate-templates")
         command = [*self._commands.toolchain.host.command, *flags, "-x", "c++-header", _SOURCE, "-o", self.output]
-        return Step(self.output, command, tail=f" >/dev/null 2>&1 || rm -f {self.output}")
+        return Step(self.output, command, tail=f" >/dev/null 2>&1 || rm -f {self.output}", head=launcher.WITHOUT_CCACHE)
 
-    def keep(self) -> None:
+    def keep(self, inputs: CompileInputs) -> None:
         if not os.path.exists(self._path(self.output)):
             return
+        read = depfile.read(self._path(f"{self.output}.d"))
         searched = [*following(self._flags, INCLUDE_FLAGS), *self._commands.toolchain.host.include_dirs]
-        read = map(os.path.normpath, parse_depfile(os.fsdecode(files.read(self._path(f"{self.output}.d")))))
-        folders = {f"{form(folder)}/" for folder in searched for form in (os.path.normpath, os.path.realpath)}
-        names = {path[len(f) :].partition("/")[0] for path in read for f in folders if path.startswith(f)}
-        parts.keep(self._place, self._path(self.output), {}, names=sorted(names))
+        names = inputs.ownership.names(read, [*searched, *inputs.outside])
+        parts.keep(self._place, self._path(self.output), inputs.of_ours(read), names=sorted(names))

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import ctypes
+import importlib.machinery
 import importlib.util
 import os
 import threading
+from collections.abc import Sequence
 from types import ModuleType
 
 from op_builder import files
@@ -20,6 +22,8 @@ class Library(Record):
     entry: Entry
     handle: ctypes.CDLL
     module: ModuleType | None
+    # The paths that `dlopen` knows it and all its dependencies by. Its own comes last.
+    scope: tuple[str, ...] = ()
 
 
 class NotOpened(Exception):
@@ -36,12 +40,16 @@ class NotOpened(Exception):
         return ""
 
 
-_by_digest: dict[str, Library] = {}
+# By digest, and then by the libraries that it is bound to.
+_by_digest: dict[str, dict[tuple[str, ...], Library]] = {}
+# The libraries that other ops depend on, by path. The one that was asked for last comes last.
+_shared: dict[str, None] = {}
 _by_name: dict[str, dict[str, tuple[Entry, bool]]] = {}
 # For what a later library cannot simply take over, the digest of the one that has it now.
 _holders: dict[tuple[str, ...], str] = {}
 lock = threading.RLock()
-os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock._at_fork_reinit)  # type: ignore[attr-defined]
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock._at_fork_reinit)  # type: ignore[attr-defined]
 
 
 def opened(name: str) -> list[tuple[Entry, bool]]:
@@ -56,6 +64,14 @@ def _restart(plan: Plan, why: str) -> RestartRequired:
     )
 
 
+def _has_schema(entry: Entry, op: str) -> bool:
+    name = op.partition("::")[2]
+    if (listed := entry.manifest.optional.get("operators")) is not None:
+        return op in listed or name in listed
+    content = files.read(entry.library)  # an earlier release built it, and did not list them
+    return f"\0{name}(".encode() in content or f"{op}(".encode() in content
+
+
 def _check_registrations(entry: Entry, plan: Plan) -> None:
     """torch aborts the process when a library defines what is defined already."""
     torch, registers = runtime.torch(), entry.manifest.registers
@@ -68,10 +84,8 @@ def _check_registrations(entry: Entry, plan: Plan) -> None:
             ) from None
     for namespace in registers.get("fragment", ()):
         ops = [op for op in torch._C._dispatch_get_all_op_names() if op.startswith(f"{namespace}::")]
-        content = files.read(entry.library) if ops else b""
         for op in ops:
-            schemas = (f"{start}{op.partition('::')[2]}(".encode() for start in ("\0", f"{namespace}::"))
-            if (plan.module, "fragment", namespace) in _holders or any(text in content for text in schemas):
+            if (plan.module, "fragment", namespace) in _holders or _has_schema(entry, op):
                 raise _restart(plan, f"{op} is defined already, by an earlier version or another package")
 
 
@@ -88,10 +102,11 @@ def _check_sanitizer(plan: Plan) -> None:
         )
 
 
-def _import(entry: Entry, plan: Plan) -> ModuleType:
+def _import(entry: Entry, plan: Plan, path: str) -> ModuleType:
     # pybind11 would return the earlier module of the same name, so each binary is given a package of its own.
+    name = f"_{entry.manifest.digest[:16]}_{len(_by_digest[entry.manifest.digest])}.{entry.manifest.module}"
     spec = importlib.util.spec_from_file_location(
-        f"_{entry.manifest.digest[:16]}.{entry.manifest.module}", entry.library
+        name, path, loader=importlib.machinery.ExtensionFileLoader(name, path)
     )
     assert spec and spec.loader
     try:
@@ -105,21 +120,36 @@ def _import(entry: Entry, plan: Plan) -> ModuleType:
     return module
 
 
-def _open(entry: Entry, plan: Plan) -> Library:
+def _dlopen(entry: Entry, dependencies: Sequence[str]) -> tuple[ctypes.CDLL, str]:
+    path, is_open = entry.library, bool(_by_digest[entry.manifest.digest])
+    try:
+        if dependencies or is_open:
+            from op_builder.loader import scope
+
+            path = scope.open_after(dependencies, path, as_copy=is_open)
+        return ctypes.CDLL(path, os.RTLD_NOW), path
+    except OSError as error:
+        others = [each for each in reversed(_shared) if each not in dependencies]
+        if "undefined symbol" in str(error) and others:  # it may lean on what another op's depends() loaded
+            return _dlopen(entry, [*dependencies, *others])
+        raise NotOpened(str(error)) from None
+
+
+def _open(entry: Entry, plan: Plan, dependencies: Sequence[str]) -> Library:
     _check_sanitizer(plan)
     _check_registrations(entry, plan)
-    try:
-        handle = ctypes.CDLL(entry.library, os.RTLD_NOW)
-    except OSError as error:
-        raise NotOpened(str(error)) from None
+    handle, path = _dlopen(entry, dependencies)
     if plan.kind == "kernel":
         from op_builder.binding import native
 
         native.attach(handle)
-    return Library(entry, handle, _import(entry, plan) if entry.manifest.module else None)
+    return Library(entry, handle, _import(entry, plan, path) if entry.manifest.module else None, (*dependencies, path))
 
 
-def open_library(entry: Entry, plan: Plan, is_shipped: bool, shares_symbols: bool) -> Library:
+def open_library(
+    entry: Entry, plan: Plan, is_shipped: bool, shares_symbols: bool, depends: Sequence[Library] = ()
+) -> Library:
+    """It binds to the libraries that it `depends` on. With `shares_symbols`, another op depends on it."""
     digest = entry.manifest.digest
     claims: list[tuple[str, ...]] = [
         (plan.module, how, n) for how, names in entry.manifest.registers.items() for n in names
@@ -128,14 +158,19 @@ def open_library(entry: Entry, plan: Plan, is_shipped: bool, shares_symbols: boo
     with lock:
         if _holders.get(shared, digest) != digest:
             raise _restart(plan, "other ops depend on it, and would go on calling its earlier version")
-        if digest not in _by_digest:
-            _by_digest[digest] = _open(entry, plan)
+        copies = _by_digest.setdefault(digest, {})
+        bound_to = dependencies = tuple(dict.fromkeys(path for each in depends for path in each.scope))
+        if "has_depends" in plan.modes and not depends:  # the caller has just opened them
+            bound_to, dependencies = (plan.module,), tuple(reversed(_shared))
+        if bound_to not in copies:
+            copies[bound_to] = _open(entry, plan, dependencies)
         elif any(_holders.get(claim) != digest for claim in claims):
             raise _restart(plan, "it was loaded before, and a later version has replaced its kernels since")
         _holders.update(dict.fromkeys(claims, digest))
         _by_name.setdefault(plan.name, {})[entry.folder] = entry, is_shipped
-        library = _by_digest[digest]
+        library = copies[bound_to]
         if shares_symbols:
             _holders[shared] = digest
-            ctypes.CDLL(library.entry.library, os.RTLD_NOW | os.RTLD_NOLOAD | os.RTLD_GLOBAL)
+            _shared.pop(library.scope[-1], None)
+            _shared[library.scope[-1]] = None
         return library._replace(entry=entry)  # other sources may have given the same bytes

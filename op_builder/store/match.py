@@ -9,7 +9,7 @@ from op_builder.accelerator.base import Accelerator
 from op_builder.accelerator.runtime import STABLE_SINCE, numbers
 from op_builder.plan import OURS
 from op_builder.store.manifest import Manifest
-from op_builder.store.request import Machine, Request
+from op_builder.store.request import Machine, Request, is_secondary, members_of
 
 
 def _shown(value: object) -> str:
@@ -22,11 +22,14 @@ def _difference(built: Mapping[str, Any], now: Mapping[str, Any]) -> str | None:
         old, new = built.get(field), now.get(field)
         if old == new:
             continue
-        if isinstance(old, dict) or isinstance(new, dict):
+        if isinstance(old or {}, dict) and isinstance(new or {}, dict):
             old, new = old or {}, new or {}
-            return f"{field} {next(name for name in sorted({*old, *new}) if old.get(name) != new.get(name))} changed"
-        if isinstance(old, list) and isinstance(new, list) and sorted(old) != sorted(new) and len(old + new) > 12:
-            old, new = [word for word in old if word not in new], [word for word in new if word not in old]
+            names = (name for name in sorted({*old, *new}) if old.get(name) != new.get(name))
+            return f"{field} {next(names, 'itself')} changed"
+        if isinstance(old, list) and isinstance(new, list) and len(old + new) > 12:
+            gone, added = [word for word in old if word not in new], [word for word in new if word not in old]
+            if gone or added:
+                old, new = gone, added
         return f"built with {field} {_shown(old)}; now {_shown(new)}"
     return None
 
@@ -35,15 +38,31 @@ def other_op(manifest: Manifest, request: Request) -> str | None:
     return _difference(manifest.recipe, request.recipe) or _difference(manifest.abi, request.abi)
 
 
+def _binds_shipped(ref: str, request: Request) -> bool:
+    """A shipped binary is held to the author's files: those with a label, and those that the flags name."""
+    if ref.startswith("/"):
+        plan = request.plan
+        return any(ref in flag for flag in (*plan.defines, *plan.cxx_flags, *plan.device_flags, *plan.link_flags))
+    return not ref.startswith(f"{OURS}/") and not is_secondary(ref) and not members_of(ref)
+
+
 def changed_input(inputs: Mapping[str, str | None], request: Request, shipped: bool) -> str | None:
     """A shipped binary needs no sources, and is not held to op-builder's headers or to those of the system."""
     for ref, built in inputs.items():
-        if shipped and ref.startswith((f"{OURS}/", "/")):
+        if shipped and not _binds_shipped(ref, request):
+            continue
+        if built is None and (group := members_of(ref)):
+            if path := request.first_present(*group):
+                return f"{path} is new"
             continue
         now = request.digest(ref)
-        if now != built and not (shipped and now is None):
-            what = "is new" if built is None else "is gone" if now is None else "changed"
-            return f"{request.plan.path(ref)} {what}"
+        if now == built:
+            continue
+        # A machine without a compiler lacks a shared library's development files too.
+        if now is None and (shipped or (is_secondary(ref) and not request.compilers)):
+            continue
+        what = "is new" if built is None else "is gone" if now is None else "changed"
+        return f"{request.plan.path(ref).replace('//', '/')} {what}"
     return None
 
 

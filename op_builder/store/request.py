@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import os
+import sys
+from collections.abc import Iterable
 from functools import cached_property
 from typing import Any
 
@@ -14,7 +16,7 @@ from op_builder.plan import GENERATED, Plan
 from op_builder.record import Record
 
 # Raise this when the same plan would compile to other code: a new default flag, or a change to the generated binding.
-REVISION = 1
+REVISION = 2
 
 
 class Machine(Record):
@@ -48,6 +50,32 @@ def recipe(plan: Plan) -> dict[str, Any]:
     return {name: value for name, value in fields.items() if value}
 
 
+def is_free_threaded() -> bool:
+    return "t" in getattr(sys, "abiflags", "")
+
+
+def secondary(ref: str) -> str:
+    """The same place, marked as an input that only the cache is held to: a wheel is not, nor a tuning table."""
+    return ref.replace("/", "//", 1)
+
+
+def is_secondary(ref: str) -> bool:
+    return ref.partition("/")[2].startswith("/")
+
+
+def group_of(folder: str, names: Iterable[str]) -> str:
+    """One ref for many names that must stay absent, such as `include1/{bits/,vector}`. A folder's ends in a slash."""
+    return f"{folder}/{{{','.join(sorted(names))}}}"
+
+
+def members_of(ref: str) -> tuple[str, list[str]] | None:
+    """The folder and the names, if the ref is a group."""
+    if not ref.endswith("}"):
+        return None
+    folder, _, names = ref[:-1].rpartition("/{")
+    return folder, names.split(",")
+
+
 def abi(plan: Plan) -> dict[str, str]:
     """What must be equal between the process that built a binary and the one that loads it."""
     found = {"machine": cpu.ARCH}
@@ -56,9 +84,19 @@ def abi(plan: Plan) -> dict[str, str]:
         found["torch"] = runtime.torch_minor()
         found["C++11 ABI"] = str(runtime.torch().compiled_with_cxx11_abi())
         found["torch's GPU runtime"] = gpu.partition(".")[0] if gpu else "none"
-        if "limited_api" not in plan.modes:
+    if "limited_api" in plan.modes and plan.kind != "kernel":
+        if is_free_threaded():  # its objects have another layout, which the limited API does not cover
             found["Python"] = runtime.python_abi()
+    elif plan.kind == "aten":
+        found["Python"] = runtime.python_abi()
     return found
+
+
+def _digest_of(command: tuple[str, ...]) -> str:
+    """Of what it runs and is told, but not of where it lies. Its name counts: one program may act on that."""
+    programs = host.count_programs(command)
+    words = [*map(os.path.basename, command[:programs]), *command[programs:]]
+    return files.key_of([files.digest(path) for path in host.files_run(command)], words)
 
 
 class Request:
@@ -75,8 +113,25 @@ class Request:
     def digest(self, ref: str) -> str | None:
         if ref not in self._digests:
             path = self.plan.path(ref)
-            self._digests[ref] = files.digest(path) if path.startswith("/") else None
+            exists = path.startswith("/") and os.access(path, os.F_OK)
+            self._digests[ref] = files.digest(path) if exists else None
         return self._digests[ref]
+
+    def first_present(self, folder: str, names: list[str]) -> str | None:
+        """The path of one of a group's names that is there after all. One listing answers for hundreds of them."""
+        path = self.plan.path(f"{folder}/")
+        try:
+            listed = os.listdir(path) if path.startswith("/") else []
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+        except OSError:  # it may still be searched
+            listed = [name.rstrip("/") for name in names]
+        # Some filesystems ignore case.
+        present = {name.lower() + end for name in listed for end in ("", "/")}
+        if present.isdisjoint(map(str.lower, names)):
+            return None
+        paths = (path + name for name in names if name.lower() in present)
+        return next((each for each in paths if (os.path.isdir if each.endswith("/") else os.path.isfile)(each)), None)
 
     @cached_property
     def abi(self) -> dict[str, str]:
@@ -119,12 +174,5 @@ class Request:
             found["device"] = self.accelerator.locate()
         if (len(found) > 1 or any(ref.endswith(".c") for ref in self.plan.sources)) and (cc := host.locate_cc()):
             found["C"] = cc
-        digests = {
-            role: files.key_of(
-                [files.digest(program) for program in host.programs(place.command)],
-                [word for word in place.command if word.startswith("-")],
-            )
-            for role, place in found.items()
-            if place
-        }
+        digests = {role: _digest_of(place.command) for role, place in found.items() if place}
         return digests if len(digests) == len(found) else None

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 
 import op_builder
 from op_builder import CompileError, OpBuilderError, Unavailable, options
-from op_builder.engines import commands, includes, jobs
+from op_builder.engines import commands, depfile, jobs
 from tests.support import REPO, Project, kernel_op, require, run_python
 
 
@@ -222,7 +222,7 @@ def test_jobs_follow_cores_memory_and_cgroups(tmp_path, monkeypatch, written, ex
 @given(st.lists(st.text("ab $#:'é", min_size=1, max_size=6).map("/{}.h".format), min_size=1, max_size=4))
 def test_depfiles_are_read_as_compilers_write_them(paths):
     escaped = [path.replace("$", "$$").replace("#", "\\#").replace(" ", "\\ ") for path in paths]
-    assert includes.parse_depfile("a.o : " + " \\\n  ".join(escaped) + "\n\n/phony.h:\n") == paths
+    assert depfile.parse("a.o : " + " \\\n  ".join(escaped) + "\n\n/phony.h:\n") == paths
 
 
 def test_the_same_sources_give_the_same_entry(kernel, tmp_path):

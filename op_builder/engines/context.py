@@ -1,20 +1,22 @@
-"""Settling what a build runs with: toolchain, targets, torch's flags, and the files that it generates."""
+"""A build's context: toolchain, targets, torch's flags, and the files that it generates."""
 
 from __future__ import annotations
 
 import os
 import re
+from collections.abc import Mapping
 from contextlib import suppress
 
 from op_builder import files
 from op_builder.accelerator import backend, host, targets
 from op_builder.accelerator.base import Toolchain
-from op_builder.binding import generate, schema
+from op_builder.binding import generate
 from op_builder.engines import torch_flags
 from op_builder.engines.commands import Commands
 from op_builder.engines.supervisor import Supervisor
 from op_builder.errors import Unavailable
 from op_builder.plan import GENERATED, Plan
+from op_builder.store.request import is_free_threaded
 
 
 def toolchain(plan: Plan) -> Toolchain:
@@ -26,18 +28,27 @@ def toolchain(plan: Plan) -> Toolchain:
 
 
 def commands(plan: Plan, found: Toolchain, supervisor: Supervisor) -> Commands:
-    reach = plan.targets
+    possible = plan.targets
     if "host_only" not in plan.modes:
-        reach = targets.within_reach(backend(plan.backend), found, plan.targets, plan.target_origin)
-    return Commands(plan, found, reach, torch_flags.for_plan(plan, found, supervisor), supervisor.workspace)
+        possible = targets.within_reach(backend(plan.backend), found, plan.targets, plan.target_origin)
+    torch = torch_flags.for_plan(plan, found, supervisor)
+    if is_free_threaded():  # it has no limited API, and Python.h refuses the macro
+        host_flags, device_flags = (
+            tuple(flag for flag in flags if not flag.startswith("-DPy_LIMITED_API"))
+            for flags in (torch.host, torch.device)
+        )
+        torch = torch._replace(host=host_flags, device=device_flags)
+    return Commands(plan, found, possible, torch, supervisor.workspace)
 
 
-def write_generated(plan: Plan, folder: str) -> dict[str, str]:
-    texts = {**plan.generated, **(generate.sources(schema.parse(plan.schemas)) if plan.schemas else {})}
+def generated(plan: Plan) -> dict[str, str]:
+    return {**plan.generated, **(generate.for_plan(plan) if plan.schemas else {})}
+
+
+def write_generated(texts: Mapping[str, str], folder: str) -> None:
     os.makedirs(os.path.join(folder, GENERATED), exist_ok=True)
     for name, text in texts.items():
         files.write(os.path.join(folder, GENERATED, name), text)
-    return texts
 
 
 def older_standard(made: Commands) -> str | None:
