@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 from op_builder.accelerator import host, runtime
 from op_builder.accelerator.host import Compiler, Located
@@ -12,6 +13,7 @@ from op_builder.errors import Unavailable
 from op_builder.record import Record
 
 Targets = tuple[str, ...]
+T = TypeVar("T")
 
 
 class Toolchain(Record):
@@ -40,7 +42,8 @@ class Accelerator:
     torch_extension: str
     # Whether ATen ops need a torch that was built for this backend.
     aten_needs_own_torch = True
-    toolkit_advice: str
+    # What torch's headers must be told about this backend. For ATen ops, torch itself says.
+    torch_macros: tuple[str, ...] = ()
     response_file_flag = "@"
     # What `dlink_args()` needs each device source to be compiled with.
     relocatable_flags: tuple[str, ...] = ()
@@ -63,6 +66,10 @@ class Accelerator:
 
     def runtime_refusal(self, built_with: str) -> str | None:
         """Why a binary from this toolkit version cannot run here."""
+        return None
+
+    def driver_refusal(self, built: Targets, built_with: str, any_device: bool) -> str | None:
+        """Why the driver cannot finish compiling this code for the devices; with `any_device`, for even one of them."""
         return None
 
     def hardware(self, device: Any) -> dict[str, Any]:
@@ -122,6 +129,10 @@ class Accelerator:
         """Where the device compiler may be, best first. Starts no process."""
         return iter(())
 
+    def toolkit_advice(self) -> str:
+        """How to get the device compiler."""
+        raise NotImplementedError
+
     def locate(self) -> Located | None:
         return next((found for found in self.candidates() if host.is_program(found.command[0])), None)
 
@@ -129,7 +140,7 @@ class Accelerator:
         found = self.locate()
         if found is None:
             tried = "".join(f"\n  {place.reason}: no {place.command[0]}" for place in self.candidates())
-            raise Unavailable(f"no {self.name} compiler was found.{tried}\n{self.toolkit_advice}")
+            raise Unavailable(f"no {self.name} compiler was found.{tried}\n{self.toolkit_advice()}")
         return self.probe(found, host.cxx())
 
     def probe(self, found: Located, cxx: Compiler) -> Toolchain:
@@ -180,15 +191,18 @@ def homes(*variables: str) -> Iterator[tuple[str, str]]:
                 yield os.path.abspath(os.path.expanduser(folder.strip())), variable
 
 
-def visible(devices: Sequence[tuple[str, str]], variable: str) -> list[tuple[str, str]]:
-    """The (id, target) pairs that a `*_VISIBLE_DEVICES` variable leaves. Its list ends at the first bad entry."""
+def visible(devices: Sequence[tuple[str, T]], variable: str) -> list[tuple[str, T]]:
+    """The (id, device) pairs that a `*_VISIBLE_DEVICES` variable leaves. Its list ends at the first bad entry."""
     if variable not in os.environ:
         return list(devices)
-    chosen: list[tuple[str, str]] = []
+    chosen: list[tuple[str, T]] = []
     for word in (word.strip() for word in os.environ[variable].split(",")):
         if word.startswith("MIG-"):
             return list(devices)
-        found = [d for i, d in enumerate(devices) if word == str(i) or (word[:4] == "GPU-" and d[0].startswith(word))]
+        if number := re.match(r"\+?\d{1,9}", word):  # as strtoul reads it
+            found = list(devices[int(number[0]) :][:1])
+        else:
+            found = [device for device in devices if word.startswith("GPU-") and device[0].startswith(word)]
         if not found:
             break
         chosen += found

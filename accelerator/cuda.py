@@ -8,15 +8,20 @@ import sys
 from collections.abc import Iterable, Iterator, Sequence
 
 from op_builder import files
-from op_builder.accelerator import host, nvml, runtime
+from op_builder.accelerator import host, nvcc_targets, nvml, runtime
 from op_builder.accelerator.base import Accelerator, Targets, Toolchain, homes, visible
 from op_builder.accelerator.host import Compiler, Located
+from op_builder.errors import Unavailable
 
 _PTX = "+PTX"
 _FAMILIES = {
+    "kepler": ("3.5+PTX",),
+    "kepler+tesla": ("3.7",),
     "maxwell": ("5.0", "5.2+PTX"),
+    "maxwell+tegra": ("5.3",),
     "pascal": ("6.0", "6.1+PTX"),
     "volta": ("7.0+PTX",),
+    "volta+tegra": ("7.2",),
     "turing": ("7.5+PTX",),
     "ampere": ("8.0", "8.6+PTX"),
     "ampere+tegra": ("8.7",),
@@ -27,21 +32,27 @@ _FAMILIES = {
 }
 # torch turns these operators off for its own kernels. Undefining them again needs no change to torch.
 _HALF_MACROS = ("HALF_OPERATORS", "HALF_CONVERSIONS", "HALF2_OPERATORS", "BFLOAT16_CONVERSIONS")
-_OWN_TARGET_FLAGS = ("-gencode", "--generate-code", "-arch", "--gpu-architecture")
+# Jetson's GPUs share no machine code with the others of their major version. CUDA 13 renamed 10.1 to 11.0.
+_JETSON = {(5, 3), (6, 2), (7, 2), (8, 7), (10, 1)}
+_OLDEST_GPU = {12: (5, 0), 13: (7, 5)}
+# How well a target serves a device.
+_BY_PTX, _BY_OLDER_CUBIN, _EXACTLY = 1, 2, 3
 
 
 def _parts(target: str) -> tuple[int, int, str, bool]:
     """(major, minor, suffix, has PTX)"""
     plain = target.removesuffix(_PTX)
-    major, minor = plain.rstrip("af").split(".")
-    return int(major), int(minor), plain.lstrip("0123456789."), plain != target
+    major, minor, *_ = (*runtime.numbers(plain.rstrip("af")), 0, 0)
+    return major, minor, plain.lstrip("0123456789."), plain != target
 
 
 def gencode(targets: Targets) -> list[str]:
     flags = []
     for major, minor, suffix, ptx in map(_parts, targets):
         code = f"{major}{minor}{suffix}"
-        flags += [f"-gencode=arch=compute_{code},code={kind}_{code}" for kind in ("sm", "compute")[: 1 + ptx]]
+        flags.append(f"-gencode=arch=compute_{code},code=sm_{code}")
+        if ptx:
+            flags.append(f"-gencode=arch=compute_{code},code=compute_{code}")
     return flags
 
 
@@ -53,7 +64,7 @@ class CUDA(Accelerator):
     target_examples = "8.0, 8.6+PTX, 9.0a, sm_90, Hopper"
     shipping_targets = ("7.5", "8.0", "8.6", "9.0+PTX", "10.0", "12.0+PTX")
     torch_extension = "CUDAExtension"
-    toolkit_advice = "Install the CUDA toolkit (or `pip install 'cuda-toolkit[nvcc,cudart,cccl]'`), or set CUDA_HOME."
+    torch_macros = ("USE_CUDA",)
     response_file_flag = "--options-file="
     relocatable_flags = ("-rdc=true",)
 
@@ -63,12 +74,17 @@ class CUDA(Accelerator):
     def devices(self) -> Targets:
         torch = sys.modules.get("torch")
         if torch and self.torch_runtime() and torch.cuda.is_initialized():
-            found = map(torch.cuda.get_device_capability, range(torch.cuda.device_count()))
-            return self.sorted(f"{major}.{minor}" for major, minor in found)
+            capabilities = map(torch.cuda.get_device_capability, range(torch.cuda.device_count()))
+            return self.sorted(f"{major}.{minor}" for major, minor in capabilities)
         gpus = nvml.facts()["gpus"]
-        if os.environ.get("CUDA_DEVICE_ORDER") != "PCI_BUS_ID":  # CUDA numbers the fastest first
-            gpus = sorted(gpus, key=lambda gpu: _parts(gpu[1]), reverse=True)
-        return self.sorted(target for _, target in visible(gpus, "CUDA_VISIBLE_DEVICES"))
+        chosen = visible(gpus, "CUDA_VISIBLE_DEVICES")
+        is_by_number = not os.environ.get("CUDA_VISIBLE_DEVICES", "").lstrip().startswith("GPU-")
+        if chosen and is_by_number and os.environ.get("CUDA_DEVICE_ORDER") != "PCI_BUS_ID":
+            chosen = gpus  # CUDA numbers the fastest first, by a measure that only it knows
+        found = self.sorted(target for _, target in chosen if target)
+        # An old card that drives the screen is of no use to this torch, and its toolkit cannot build for it.
+        oldest = _OLDEST_GPU.get(_parts(self.torch_runtime() or "")[0], (0, 0))
+        return tuple(target for target in found if _parts(target)[:2] >= oldest) or found
 
     def runtime_refusal(self, built_with: str) -> str | None:
         needed = runtime.numbers(built_with)[:1]
@@ -79,6 +95,20 @@ class CUDA(Accelerator):
             return f"built with CUDA {built_with}; this driver runs CUDA {driver} at most"
         return None
 
+    def driver_refusal(self, built: Targets, built_with: str, any_device: bool) -> str | None:
+        """Machine code runs under any driver of its major version. PTX needs one as new as its toolkit."""
+        fits = {device: self.fit(built, device) for device in self.devices()}
+        by_ptx = [device for device, fit in fits.items() if fit == _BY_PTX]
+        if not by_ptx or (any_device and max(fits.values()) > _BY_PTX):
+            return None
+        driver = nvml.facts()["driver"]
+        if not driver or runtime.numbers(driver) >= runtime.numbers(built_with)[:2]:
+            return None
+        return (
+            f"has only PTX for {' '.join(by_ptx)}, from CUDA {built_with}; this driver compiles that of CUDA {driver} "
+            "at most"
+        )
+
     def parse_target(self, word: str) -> Targets:
         if word in _FAMILIES:
             return _FAMILIES[word]
@@ -88,7 +118,8 @@ class CUDA(Accelerator):
         if not match or int(match[2]) < 3:
             return ()
         ptx = match[5] in ("+ptx", "-virtual") or (match[1] or "").startswith("compute")
-        return (f"{match[2]}.{match[3]}{match[4]}{_PTX * ptx}",)
+        target = f"{match[2]}.{match[3]}{match[4]}"
+        return (target + _PTX if ptx else target,)
 
     def sorted(self, targets: Iterable[str]) -> Targets:
         unique = set(targets)
@@ -96,11 +127,13 @@ class CUDA(Accelerator):
 
     def runs_on(self, target: str, device: str) -> int:
         (major, minor, suffix, ptx), here = _parts(target), _parts(device)[:2]
-        if (major, minor) == here:
-            return 3
+        if (major, minor) == here or ((major, minor), here) == ((10, 1), (11, 0)):
+            return _EXACTLY
         if suffix == "a" or (major, minor) > here:
             return 0
-        return 2 if major == here[0] else int(ptx and not suffix)
+        if major == here[0] and not {(major, minor), here} & _JETSON:
+            return _BY_OLDER_CUBIN
+        return _BY_PTX if ptx and not suffix else 0
 
     def includes(self, built: Targets, wanted: Targets) -> bool:
         return all(target in built or target + _PTX in built for target in wanted)
@@ -144,6 +177,14 @@ class CUDA(Accelerator):
         versioned.sort(key=lambda home: runtime.numbers(home.rpartition("-")[2]), reverse=True)
         yield from (at(home, "a usual folder") for home in ["/usr/local/cuda", *versioned, "/opt/cuda"])
 
+    def toolkit_advice(self) -> str:
+        version = self.torch_runtime() or "13.0"
+        if runtime.numbers(version) >= (13,):
+            way = f"pip install 'cuda-toolkit[nvcc,cudart,cccl]=={version}.*'"
+        else:  # before CUDA 13, pip's nvcc package holds only ptxas
+            way = f"conda install -c conda-forge cuda-nvcc cuda-version={version}"
+        return f"Install the CUDA toolkit (or `{way}`), or set CUDA_HOME."
+
     def probe(self, found: Located, cxx: Compiler) -> Toolchain:
         from op_builder.accelerator import cuda_toolkit
 
@@ -152,36 +193,27 @@ class CUDA(Accelerator):
     def host_flags(self, toolchain: Toolchain, targets: Targets) -> list[str]:
         return ["-DOP_BUILDER_CUDA", *super().host_flags(toolchain, targets)]
 
-    def _common(self, toolchain: Toolchain, targets: Targets, own: Sequence[str]) -> list[str]:
+    def _common(self, toolchain: Toolchain, target_flags: Sequence[str], own: Sequence[str]) -> list[str]:
         from op_builder.accelerator import cuda_toolkit
 
         given = [*own, *host.split_variable("NVCC_APPEND_FLAGS"), *host.split_variable("NVCC_PREPEND_FLAGS")]
-        flags = ["-Xcompiler=-fPIC", *gencode(targets)]
+        flags = ["-Xcompiler=-fPIC", *target_flags]
         if not any(flag.startswith(("-ccbin", "--compiler-bindir")) for flag in given):
             checked = not any(flag.endswith("-allow-unsupported-compiler") for flag in given)
             flags += ["-ccbin", cuda_toolkit.host_compiler(toolchain, checked)]
         return flags
 
     def split_targets(self, flags: Sequence[str]) -> tuple[list[str], list[str]]:
-        rest: list[str] = []
-        words: list[str] = []
-        remaining = iter(flags)
-        for flag in remaining:
-            name, _, value = flag.partition("=")
-            if name not in _OWN_TARGET_FLAGS:
-                rest.append(flag)
-                continue
-            value = value or next(remaining, "")
-            codes = re.findall(r"(?:sm|compute)_\w+|native", value.rpartition("code=")[2])
-            if not codes:  # such as -arch=all or code=lto_90, which only nvcc can spell out
-                rest += [name, value]
-            words += codes if "code=" in value else [f"{code}+PTX" if code != "native" else code for code in codes]
-        return rest, words
+        return nvcc_targets.split(flags)
 
     def device_flags(self, toolchain: Toolchain, targets: Targets, own: Sequence[str]) -> list[str]:
         undefined = [f"-U__CUDA_NO_{name}__" for name in _HALF_MACROS if f"-D__CUDA_NO_{name}__" not in own]
-        spelled_out = () if any(flag in _OWN_TARGET_FLAGS for flag in own) else targets
-        common = self._common(toolchain, spelled_out, own)
+        if nvcc_targets.DLTO.intersection(own) and len(targets) > 1:
+            raise Unavailable(
+                f"nvcc takes -dlto for one target only, and this build is for {' '.join(targets)}. Set one target, or "
+                "give `-gencode=arch=compute_NN,code=lto_NN` for each in place of -dlto."
+            )
+        common = self._common(toolchain, nvcc_targets.flags_beside(own, gencode(targets)), own)
         return [*common, "--expt-relaxed-constexpr", *undefined, *self.host_flags(toolchain, targets)]
 
     def through(self, flags: Iterable[str]) -> list[str]:
@@ -201,12 +233,14 @@ class CUDA(Accelerator):
             return None
         own = [flag for flag in flags if flag != "-dlink"]
         folders = [f"-L{folder}" for folder in toolchain.library_dirs]
-        return [*toolchain.device.command, "-dlink", *self._common(toolchain, targets, own), *folders, *own]
+        common = self._common(toolchain, gencode(targets), own)
+        return [*toolchain.device.command, "-dlink", *common, *folders, *own]
 
     def runtime_libraries(self, toolchain: Toolchain, aten: bool, dlink: bool) -> list[str]:
         # With its own copy of the runtime, an op that needs no ATen runs under a torch of any CUDA version.
         static = ["-lcudart_static", "-ldl", "-lrt", "-lpthread", "-Wl,--exclude-libs,libcudart_static.a"]
-        return ["-lcudadevrt"] * dlink + ([] if aten else static)
+        libraries = [] if aten else static
+        return ["-lcudadevrt", *libraries] if dlink else libraries
 
 
 ACCELERATOR = CUDA()

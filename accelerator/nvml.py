@@ -9,7 +9,23 @@ from typing import Any
 
 from op_builder import files
 
-_PROC = "/proc/driver/nvidia"
+_PROC, _DEV = "/proc/driver/nvidia", "/dev"
+_NO_PERMISSION = 4
+
+
+def _gpu(nvml: ctypes.CDLL, index: int) -> list[str] | None:
+    """None for a GPU that this job may not use, which CUDA passes over too. What cannot be learned is empty."""
+    handle, major, minor = ctypes.c_void_p(), ctypes.c_int(), ctypes.c_int()
+    if status := nvml.nvmlDeviceGetHandleByIndex_v2(index, ctypes.byref(handle)):
+        return None if status == _NO_PERMISSION else ["", ""]
+    uuid = ctypes.create_string_buffer(96)
+    nvml.nvmlDeviceGetUUID(handle, uuid, len(uuid))
+    has_failed = nvml.nvmlDeviceGetCudaComputeCapability(handle, ctypes.byref(major), ctypes.byref(minor))
+    return [uuid.value.decode(), "" if has_failed else f"{major.value}.{minor.value}"]
+
+
+def _is_complete(answer: dict[str, Any]) -> bool:
+    return bool(answer["driver"] and answer["gpus"]) and all(map(all, answer["gpus"]))
 
 
 def _ask() -> dict[str, Any]:
@@ -21,16 +37,10 @@ def _ask() -> dict[str, Any]:
     if nvml.nvmlInit_v2():
         return nothing
     try:
-        count, driver, gpus = ctypes.c_uint(), ctypes.c_int(), []
+        count, driver = ctypes.c_uint(), ctypes.c_int()
         nvml.nvmlDeviceGetCount_v2(ctypes.byref(count))
         nvml.nvmlSystemGetCudaDriverVersion_v2(ctypes.byref(driver))
-        for index in range(count.value):
-            handle, major, minor = ctypes.c_void_p(), ctypes.c_int(), ctypes.c_int()
-            uuid = ctypes.create_string_buffer(96)
-            if not nvml.nvmlDeviceGetHandleByIndex_v2(index, ctypes.byref(handle)):
-                nvml.nvmlDeviceGetCudaComputeCapability(handle, ctypes.byref(major), ctypes.byref(minor))
-                nvml.nvmlDeviceGetUUID(handle, uuid, len(uuid))
-                gpus.append([uuid.value.decode(), f"{major.value}.{minor.value}"])
+        gpus = [gpu for index in range(count.value) if (gpu := _gpu(nvml, index))]
         return {"driver": f"{driver.value // 1000}.{driver.value % 1000 // 10}" if driver else None, "gpus": gpus}
     finally:
         nvml.nvmlShutdown()
@@ -42,10 +52,13 @@ def facts() -> dict[str, Any]:
     cards = files.children(f"{_PROC}/gpus")
     if not cards:
         return _ask()
-    # Starting NVML takes longer than a whole warm load. Its answer holds until a reboot or another set of devices.
-    nodes = sorted(name for name in os.listdir("/dev") if name.startswith("nvidia"))
+    # Starting NVML takes longer than a whole warm load. Its answer holds until a reboot, within one job: a scheduler
+    # gives each a cgroup that forbids some of the device files, and NVML numbers the rest from 0.
+    names = sorted(name for name in os.listdir(_DEV) if name.startswith("nvidia"))
+    nodes = [name for name in names if os.access(os.path.join(_DEV, name), os.R_OK | os.W_OK)]
     try:
-        boot, version = (files.sha256(files.read(p)) for p in ("/proc/sys/kernel/random/boot_id", f"{_PROC}/version"))
+        sources = "/proc/sys/kernel/random/boot_id", "/proc/self/cgroup", f"{_PROC}/version"
+        state = [files.sha256(files.read(path)) for path in sources]
     except OSError:
         return _ask()
-    return files.remembered(("nvml", boot, version, cards, nodes), _ask, lambda answer: bool(answer["gpus"]))
+    return files.remembered(("nvml", state, cards, nodes), _ask, _is_complete)

@@ -7,40 +7,41 @@ plain strings in both the host code and the device images, and can be overwritte
 
 from __future__ import annotations
 
+import io
 import re
-import struct
+
+from elftools.elf.elffile import ELFFile
 
 from op_builder import files
 from op_builder.errors import CompileError
 
-# A kernel is named by the mangled name of its type.
-_NAME = re.compile(rb"_ZTS\w+")
-_DYNAMIC_SYMBOLS = 11
+# A kernel is named by the mangled name of its type, or by that of its free function with a prefix put in. The group is
+# where a name's own part starts.
+_NAME = re.compile(rb"_ZTS(\w+)|(?:_ZN?L?\d+)?_(_sycl_kernel_\w+)")
 # The host compiler may turn a string's last bytes into instructions, but it reads the first 16 from the string itself.
-_MARK = slice(len("_ZTS"), 16)
+_READ_IN_PLACE = 16
 
 
-def _dynamic_strings(library: bytes) -> bytes:
-    """Where the names of real types are, which the dynamic linker must still find."""
-    start, size, count = struct.unpack_from("<Q10xHH", library, 40)
-    sections = [struct.unpack_from("<4xI16xQQI", library, start + size * index) for index in range(count)]
-    _, offset, length, _ = next(sections[link] for kind, _, _, link in sections if kind == _DYNAMIC_SYMBOLS)
-    return library[offset : offset + length]
+def _linked_names(library: bytes) -> set[bytes]:
+    """The names of real types and functions, which the dynamic linker must still find."""
+    strings = ELFFile(io.BytesIO(library)).get_section_by_name(".dynstr")
+    return {match[0] for match in _NAME.finditer(strings.data())} if strings else set()
 
 
 def made_unique(library: bytes) -> bytes:
-    linked, salt = set(_NAME.findall(_dynamic_strings(library))), files.sha256(library).encode()
+    linked, salt = _linked_names(library), files.sha256(library).encode()
 
     def renamed(match: re.Match[bytes]) -> bytes:
-        name = match[0]
+        name, start = match[0], match.start(match.lastindex or 0) - match.start()
         if name in linked:
             return name
-        if len(name) >= _MARK.stop:
-            return name[: _MARK.start] + files.sha256(salt + name).encode()[_MARK] + name[_MARK.stop :]
+        if len(name) >= _READ_IN_PLACE:
+            mark = files.sha256(salt + name).encode()[start:_READ_IN_PLACE]
+            return name[:start] + mark + name[_READ_IN_PLACE:]
         if library.count(name + b"\0") > 1:  # a mere type has its name in the symbol table alone
             raise CompileError(
                 f"the SYCL kernel name {name.decode()} is too short to be told from that of an earlier version. Give "
-                "its class a name of 10 or more letters, or leave the kernel unnamed."
+                "its class or function a name of 10 or more letters, or leave the kernel unnamed."
             )
         return name
 

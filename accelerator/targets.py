@@ -21,7 +21,7 @@ def parse(accelerator: Accelerator, text: str | Iterable[str], source: str) -> T
     if not joined:
         return ()
     found: list[str] = []
-    for word in re.findall(r"""[^\s,;'"\[\]()\ufeff]+""", re.sub(r"(?i)\s*\+\s*(?=ptx|tegra)", "+", joined)):
+    for word in re.findall(r"""[^\s,;'"\[\]()\ufeff]+""", re.sub(r"(?i)\s*\+\s*(?=ptx|tegra|tesla)", "+", joined)):
         own = accelerator.devices() if word.lower() == "native" else accelerator.parse_target(word.lower())
         if not own and word.lower() != "native" and not any(backend(b).parse_target(word.lower()) for b in BACKENDS):
             raise Unavailable(

@@ -6,20 +6,18 @@ import os
 import re
 import sys
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from typing import Any
 
-from op_builder import files, options
-from op_builder.accelerator import cpu, host, runtime
+from op_builder import options
+from op_builder.accelerator import cpu, host, intel_gpus, runtime
 from op_builder.accelerator.base import Accelerator, Targets, Toolchain, homes
 from op_builder.accelerator.host import Compiler, Located
 from op_builder.errors import Unavailable
 
-DRM = "/sys/class/drm"
 _SPIRV = "spir64"
-_INTEL = b"0x8086"
 # The families of device names that ocloc takes, and its dotted IP versions.
-_DEVICE = r"(pvc|bmg|dg[12]|acm|ats|mtl|arl|lnl|ptl|wcl|nvl|tgl|adl|rpl|rkl|xe\d?)(lp)?(-[a-z0-9]+)*|\d\d\.\d+\.\d+"
+_FAMILIES = r"pvc|bmg|cri|dg[12]|acm|ats|mtl|arl|lnl|ptl|wcl|nvl|tgl|adl|rpl|rkl|xe(\dp?)?"
+_DEVICE = rf"({_FAMILIES})(lp)?(-[a-z0-9]+)*|\d\d\.\d+\.\d+"
 
 
 def _devices_in(targets: Targets) -> list[str]:
@@ -35,18 +33,14 @@ class XPU(Accelerator):
     shipping_targets = (_SPIRV,)
     torch_extension = "SyclExtension"
     aten_needs_own_torch = False
-    toolkit_advice = "Install Intel's oneAPI DPC++ compiler and source its setvars.sh, or set SYCL_HOME."
+    torch_macros = ("USE_XPU",)
 
     def torch_runtime(self) -> str | None:
         packed = runtime.torch_built_with("xpu")  # 20250302 stands for 2025.3.2
         return f"{packed[:4]}.{int(packed[4:6])}" if packed and packed.isdecimal() and len(packed) == 8 else packed
 
     def devices(self) -> Targets:
-        for node in files.children(DRM):
-            with suppress(OSError):
-                if "renderD" in node and files.read(os.path.join(node, "device", "vendor")).strip() == _INTEL:
-                    return (_SPIRV,)
-        return ()
+        return (_SPIRV,) if intel_gpus.is_any_visible() else ()
 
     def runtime_refusal(self, built_with: str) -> str | None:
         here = self.torch_runtime()
@@ -67,7 +61,7 @@ class XPU(Accelerator):
 
     def parse_target(self, word: str) -> Targets:
         name = word.removeprefix("intel_gpu_").replace("_", "-")
-        if name in (_SPIRV, "spirv", "spir-v"):
+        if name in (_SPIRV, "spirv", "spir-v", "none"):  # torch's "none" asks for no ahead-of-time code
             return (_SPIRV,)
         return (name,) if re.fullmatch(_DEVICE, name) else ()
 
@@ -92,11 +86,14 @@ class XPU(Accelerator):
         for parent in ("/opt", os.path.expanduser("~")):
             yield at(os.path.join(parent, "intel", "oneapi", "compiler", "latest"), "a usual folder")
 
+    def toolkit_advice(self) -> str:
+        return "Install Intel's oneAPI DPC++ compiler and source its setvars.sh, or set SYCL_HOME."
+
     def probe(self, found: Located, cxx: Compiler) -> Toolchain:
         facts = host.remembered_facts("icpx", found, lambda: {"banner": host.ask([*found.command, "--version"])})
         version = re.search(r"Compiler (\d{4}\.\d+)", facts["banner"])
         if not version:
-            raise Unavailable(f"{found.command[0]} (from {found.reason}) is not Intel's icpx. {self.toolkit_advice}")
+            raise Unavailable(f"{found.command[0]} (from {found.reason}) is not Intel's icpx. {self.toolkit_advice()}")
         if mismatch := self.runtime_refusal(version[1]):
             raise Unavailable(
                 f"ops from {found.command[0]} ({found.reason}) would be {mismatch}. Point SYCL_HOME at torch's "

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+import re
 import shlex
 import sysconfig
 from collections.abc import Callable
@@ -53,7 +54,7 @@ def _ask_torch(accelerator: Accelerator, toolchain: Toolchain, limited_api: bool
     variables |= dict.fromkeys(("CC", "CXX"), "c++") | dict.fromkeys(("CFLAGS", "CXXFLAGS", "CPPFLAGS"), "")
     if toolchain.device:
         variables["PATH"] = os.path.dirname(toolchain.device.command[0]) + os.pathsep + os.environ.get("PATH", "")
-    arguments = [accelerator.torch_extension, suffix, "1" * limited_api, ninja.executable()]
+    arguments = [accelerator.torch_extension, suffix, "1" if limited_api else "", ninja.executable()]
     supervisor.run_worker("aten_worker", folder, arguments, variables)
     return json.loads(files.read(os.path.join(folder, "flags.json")))
 
@@ -90,8 +91,20 @@ def _aten(plan: Plan, toolchain: Toolchain, supervisor: Supervisor) -> TorchFlag
     )
 
 
+def _macros(plan: Plan, toolchain: Toolchain) -> list[str]:
+    return [f"-D{macro}" for macro in backend(plan.backend).torch_macros] if toolchain.device else []
+
+
+def _hides_streams_from_rocm() -> bool:
+    """A ROCm torch's headers are hipified. Those of any other declare the stream functions only under USE_CUDA."""
+    shim = os.path.join(runtime.torch_folder("include"), "torch/csrc/inductor/aoti_torch/c/shim.h")
+    return b"#ifdef USE_CUDA" in files.read(shim)
+
+
 def _stable(plan: Plan, toolchain: Toolchain, supervisor: Supervisor) -> TorchFlags:
-    flags = ["-std=c++17", "-DTORCH_TARGET_VERSION=0x020a000000000000", *["-DUSE_CUDA"] * bool(toolchain.device)]
+    flags = ["-std=c++17", "-DTORCH_TARGET_VERSION=0x020a000000000000", *_macros(plan, toolchain)]
+    if "-DUSE_ROCM=1" in flags and _hides_streams_from_rocm():
+        flags.append("-DUSE_CUDA")
     includes = [runtime.torch_folder("include")]
     if "limited_api" in plan.modes:
         flags.append(_LIMITED_API)
@@ -102,7 +115,13 @@ def _stable(plan: Plan, toolchain: Toolchain, supervisor: Supervisor) -> TorchFl
 
 
 def _kernel(plan: Plan, toolchain: Toolchain, supervisor: Supervisor) -> TorchFlags:
-    return TorchFlags()
+    """For `torch/headeronly`. torch's folder is searched last, as it also holds a fmt, a protobuf and more."""
+    flags, folder = ("-std=c++17", *_macros(plan, toolchain)), runtime.torch_folder("include")
+    if re.fullmatch(r"[\w/.+-]+", folder):
+        on_device = backend(plan.backend).through([f"-idirafter{folder}"])
+    else:  # nvcc would take the path apart on its way to the host compiler
+        on_device = ["-isystem", folder]
+    return TorchFlags((*flags, "-idirafter", folder), (*flags, *on_device))
 
 
 _BY_KIND: dict[str, Callable[[Plan, Toolchain, Supervisor], TorchFlags]] = {

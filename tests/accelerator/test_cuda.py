@@ -1,7 +1,9 @@
 """These compile and link with a real nvcc. Only those marked `gpu` run a kernel."""
 
 import os
+import re
 import shutil
+import subprocess
 import sys
 from pathlib import Path
 
@@ -10,7 +12,7 @@ import torch
 
 import op_builder
 from op_builder import CUDAOpBuilder, OpBuilderWarning, Unavailable, options
-from op_builder.accelerator import backend, nvml
+from op_builder.accelerator import backend, nvml, targets
 from op_builder.store import manifest
 from tests.support import Compiler, define, kernel_op, require_toolchain, unique_name
 
@@ -132,6 +134,43 @@ def test_targets_match_by_coverage(gpus, capsys):
         builder.load()
     with options.override(targets="8.6"), pytest.raises(Unavailable, match=r"cannot run here.*8\.6.*7\.5"):
         builder.load()
+
+
+def images(*flags):
+    """The kinds of code that nvcc would make."""
+    command = [*cuda.toolchain().device.command, "--dryrun", "-c", "-x", "cu", os.devnull, *flags]
+    said = subprocess.run(command, capture_output=True, text=True, check=True).stderr
+    return set(re.findall(r"kind=(\w+),sm=(\w+)", said))
+
+
+@pytest.mark.parametrize(
+    "typed",
+    [
+        "-arch sm_80",
+        "-arch=compute_80 -code=sm_80,sm_86",
+        "--gpu-code compute_80,sm_89 --gpu-architecture compute_80",
+        "--generate-code=code=sm_80,arch=compute_80",
+        "-arch=all-major -gencode arch=compute_90a,code=sm_90a",
+        "-rdc=true -arch=sm_80 -dlto",
+        "-rdc=true -arch=lto_80",
+        "-rdc=true -gencode=arch=compute_80,code=lto_80",
+    ],
+)
+def test_target_flags_give_the_code_that_nvcc_gives_for_them(typed):
+    rest, named = cuda.split_targets(typed.split())
+    wanted = targets.parse(cuda, named, "the flags") or ("8.0",)
+    assert images(*cuda.device_flags(cuda.toolchain(), wanted, rest), *rest) == images(*typed.split()) != set()
+
+
+def test_dlto_for_several_targets_is_refused_by_name():
+    with pytest.raises(Unavailable, match="-dlto for one target only"):
+        cuda.device_flags(cuda.toolchain(), ("8.0", "9.0"), ["-dlto"])
+
+
+def test_a_kernel_op_can_use_torchs_header_only_types():
+    head = "#include <torch/headeronly/util/Half.h>\n#ifndef USE_CUDA\n#error\n#endif\n"
+    with options.override(targets="8.0"):
+        assert fill(head + FILL, defines={"VALUE": "float(c10::Half(3))"}).build().exists()
 
 
 def test_a_driver_that_is_too_old_is_named(monkeypatch, gpus):

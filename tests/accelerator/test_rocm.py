@@ -34,7 +34,7 @@ def fill(source=FILL, **members):
 
 def code_objects(library, scratch):
     subprocess.run(["objcopy", "-O", "binary", "--only-section=.hip_fatbin", library, scratch / "fat"], check=True)
-    bundler = Path(rocm.toolchain().device.command[0]).with_name("clang-offload-bundler")
+    bundler = Path(rocm.toolchain().device.command[0]).resolve().with_name("clang-offload-bundler")
     listed = subprocess.check_output([bundler, "--list", "--type=o", f"--input={scratch / 'fat'}"], text=True)
     return set(re.findall(r"gfx\S+", listed))
 
@@ -56,6 +56,60 @@ def test_each_bundled_op_builds_from_its_cuda_source_and_registers(builder, tmp_
 def test_targets_with_features_from_the_variable(monkeypatch, tmp_path):
     monkeypatch.setenv("PYTORCH_ROCM_ARCH", "gfx90a:xnack-;gfx1201")
     assert code_objects(fill().build(), tmp_path) == {"gfx90a:xnack-", "gfx1201"}
+
+
+def test_a_generic_target_is_built_and_serves_its_family(monkeypatch, tmp_path):
+    builder = fill()
+    with options.override(targets="gfx11-generic"):
+        library = builder.build()
+    assert code_objects(library, tmp_path) == {"gfx11-generic"}
+    monkeypatch.setattr(rocm, "devices", lambda: ("gfx1151",))
+    assert builder.build() == library
+    with (
+        options.override(targets="amdgcnspirv"),
+        pytest.raises(Unavailable, match="6.2 .* cannot build for amdgcnspirv"),
+    ):
+        builder.build()
+
+
+@pytest.mark.parametrize("kind", ["kernel", "stable"])
+def test_torchs_headers_know_the_wavefronts_size(kind):
+    source = """#include <hip/hip_runtime.h>
+    #include <torch/headeronly/macros/Macros.h>
+    #ifdef __HIP_DEVICE_COMPILE__
+    __global__ void check() { static_assert(C10_WARP_SIZE == 64); }
+    #endif
+    """
+    stream = "#include <torch/csrc/inductor/aoti_torch/c/shim.h>\nauto f = aoti_torch_get_current_cuda_stream;"
+    stable = define(
+        ROCmOpBuilder, unique_name(), STABLE_ABI=True, generated_sources={"op.hip": source, "a.cpp": stream}
+    )
+    with options.override(targets="gfx90a"):
+        assert (fill(source + FILL) if kind == "kernel" else stable).build().exists()
+
+
+@pytest.mark.parametrize("place", ["lib64/rocm/llvm", "elsewhere"])
+def test_fedoras_layout_and_hip_clang_path(monkeypatch, tmp_path, place):
+    real, usr = rocm.toolchain(), tmp_path / "usr"
+    bitcode = next(Path(real.root).rglob("ockl.bc")).parent
+    links = {
+        "include": f"{real.root}/include",
+        "share": f"{real.root}/share",
+        "lib64/libamdhip64.so": f"{real.root}/lib/libamdhip64.so",
+        f"{place}/lib/clang/19/lib/amdgcn/bitcode": bitcode,
+        f"{place}/bin/clang++": real.device.command[0],
+        "bin/clang++": "/bin/false",
+    }
+    for name, target in links.items():
+        (usr / name).parent.mkdir(parents=True, exist_ok=True)
+        (usr / name).symlink_to(target)
+    monkeypatch.setenv("ROCM_HOME", str(usr))
+    if place == "elsewhere":
+        monkeypatch.setenv("HIP_CLANG_PATH", str(usr / place / "bin"))
+    found = rocm.toolchain()
+    assert (found.root, *found.device.command) == (str(usr), str(usr / place / "bin/clang++"))
+    with options.override(targets="gfx942"):
+        assert code_objects(fill().build(), tmp_path) == {"gfx942"}
 
 
 def test_the_default_targets_less_what_the_compiler_lacks(tmp_path, capsys):

@@ -1,4 +1,5 @@
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -20,6 +21,10 @@ cuda, rocm, xpu, cpu = map(backend, ("cuda", "rocm", "xpu", "cpu"))
         (cuda, "\ufeff'8.6 + ptx'\r\n8.6 86", "8.6+PTX"),
         (cuda, "gfx942 avx2 9.0", "9.0"),
         (rocm, "GFX1100;gfx90a:xnack-:sramecc+ 9.0", "gfx90a:sramecc+:xnack- gfx1100"),
+        (rocm, "gfx11-generic;gfx9-4-generic:xnack-;amdgcnspirv", "amdgcnspirv gfx11-generic gfx9-4-generic:xnack-"),
+        (cuda, "Kepler+Tesla;Maxwell+Tegra;Volta + Tegra", "3.7 5.3 7.2"),
+        (xpu, "none", "spir64"),
+        (xpu, "cri,xe3p-xpc", "cri xe3p-xpc"),
         (xpu, "PVC,intel_gpu_bmg_g21", "bmg-g21 pvc"),
         (cpu, "AVX-512 x86-64-v3 baseline", "baseline avx2 avx512"),
     ],
@@ -56,7 +61,9 @@ def test_any_text_is_parsed_or_named(text):
 @pytest.mark.parametrize(
     ("target", "runs", "does_not"),
     [
-        ("8.0", "8.0 8.6 8.9", "7.5 9.0"),
+        ("8.0", "8.0 8.6 8.9", "7.5 8.7 9.0"),
+        ("8.0+PTX", "8.7", "7.5"),
+        ("8.7", "8.7", "8.9"),
         ("8.6+PTX", "8.6 9.0 12.0", "8.0"),
         ("9.0a+PTX", "9.0", "10.0"),
         ("10.0f+PTX", "10.0 10.3", "12.0"),
@@ -65,6 +72,25 @@ def test_any_text_is_parsed_or_named(text):
 def test_which_gpus_run_a_target(target, runs, does_not):
     assert all(cuda.runs_on(target, device) for device in runs.split())
     assert not any(cuda.runs_on(target, device) for device in does_not.split())
+
+
+def test_machine_code_runs_where_torchs_table_says():
+    table = getattr(torch.cuda, "DEVICE_REQUIREMENT", None) or pytest.skip("this torch has no such table")
+    for code, devices in table.items():
+        ours = {device for device in table if cuda.runs_on(str(code / 10), str(device / 10))}
+        assert ours == {device for device in table if device in devices}, code
+
+
+def test_amds_own_code_beats_generic_code_beats_spirv():
+    fits = [rocm.runs_on(target, "gfx1151") for target in ("gfx1151", "gfx11-generic", "amdgcnspirv", "gfx12-generic")]
+    assert fits == [3, 2, 1, 0]
+    assert not rocm.runs_on("gfx9-generic", "gfx90a")
+
+
+@given(st.text(max_size=8))
+def test_a_stored_target_that_is_nonsense_raises_nothing(text):
+    for accelerator, device in ((cuda, "9.0"), (rocm, "gfx942"), (xpu, "spir64"), (cpu, "avx2")):
+        assert accelerator.fit((text,), device) >= 0
 
 
 def test_the_option_beats_the_variable_beats_the_device_beats_the_default(monkeypatch):

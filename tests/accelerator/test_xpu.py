@@ -59,6 +59,35 @@ def test_a_kernel_runs_lazily_follows_its_header_and_ships(fill, tmp_path):
         assert filled(fill().load()) == 2
 
 
+def test_edited_free_function_kernels_run_their_new_code(fill, tmp_path):
+    (tmp_path / "op.sycl").write_text("""#include <op_builder/sycl.h>
+    #include "value.h"
+    namespace ext = sycl::ext::oneapi::experimental;
+    #define KERNEL SYCL_EXT_ONEAPI_FUNCTION_PROPERTY((ext::single_task_kernel))
+    KERNEL void f(float* p) { *p += kValue; }
+    extern "C" KERNEL void plain(float* p) { *p += 10 * kValue; }
+    namespace inner { template <class T> KERNEL void generic(T* p) { *p += 100 * kValue; } }
+    template void inner::generic<float>(float*);
+    template <auto* F> void run(sycl::queue& queue, float* p) {
+      auto bundle = ext::get_kernel_bundle<F, sycl::bundle_state::executable>(queue.get_context());
+      auto kernel = bundle.template ext_oneapi_get_kernel<F>();
+      queue.submit([&](sycl::handler& h) { h.set_args(p), h.single_task(kernel); }).wait();
+    }
+    void fill(op_builder::TensorView x) {
+      auto queue = op_builder::stream(x);
+      run<f>(queue, x.data<float>()), run<plain>(queue, x.data<float>()), run<inner::generic<float>>(queue, x.data<float>());
+    }""")
+    assert filled(fill().load()) == 111
+    (tmp_path / "value.h").write_text("constexpr float kValue = 2;")
+    assert filled(fill().load()) == 222
+
+
+@needs_stable_abi
+def test_a_stable_op_has_the_macro_that_declares_torchs_queue():
+    source = "#if !defined(USE_XPU) || defined(USE_CUDA)\n#error\n#endif\n"
+    assert define(SYCLOpBuilder, unique_name(), STABLE_ABI=True, generated_sources={"op.sycl": source}).build().exists()
+
+
 def test_a_cpu_builder_serves_cpu_tensors_before_a_sycl_one(fill, capsys):
     cpu = kernel_op("void fill(TensorView x) { *x.data<float>() = 7; }", "fill(Tensor(a!) x) -> ()")
     assert filled(op_builder.lazy(fill(), cpu)) == 7
