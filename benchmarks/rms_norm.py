@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import itertools
 import random
-import timeit
 from collections.abc import Iterator
 from functools import partial
 from statistics import geometric_mean
@@ -13,11 +12,9 @@ import torch
 
 from benchmarks.harness import Result, environment, in_new_process, medians, scratch, seconds
 from op_builder import ops, options
-from op_builder.builders import serving
 from op_builder.ops import normalization
-from op_builder.tuning import features, learn
+from op_builder.tuning import features, learn, workflow
 from op_builder.tuning.measure import median_ms
-from op_builder.tuning.router import Router
 
 
 def _inputs(rows: int, width: int, device: str, dtype: torch.dtype = torch.bfloat16) -> tuple[torch.Tensor, ...]:
@@ -26,12 +23,6 @@ def _inputs(rows: int, width: int, device: str, dtype: torch.dtype = torch.bfloa
 
 def _torch_norm(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
     return torch.nn.functional.rms_norm(x, weight.shape, weight, 1e-6)
-
-
-def _router(device: str) -> Router:
-    builder = normalization.RmsNormGPU() if device == "cuda" else normalization.RmsNormCPU()
-    (operator,) = serving.load_kernels(builder, takes_shipped=True)
-    return builder._tuner.router(builder, operator, serving.open_library(builder).entry.manifest)
 
 
 def _on_gpu() -> Iterator[Result]:
@@ -52,12 +43,13 @@ def _on_gpu() -> Iterator[Result]:
 
 def _heuristic() -> Iterator[Result]:
     """On shapes drawn afresh, which the shipped heuristic was neither trained nor judged on."""
-    router, draw, shapes = _router("cuda"), random.Random(1), []
+    draw, shapes = random.Random(1), []
     calls = [_inputs(round(2 ** draw.uniform(0, 15)), 8 * round(2 ** draw.uniform(4, 11)), "cuda") for _ in range(40)]
+    router = workflow.policy_of(normalization.RmsNormGPU(), (*calls[0], 1e-6))[0]
     contexts = [features.context_of(router.space.features(*call, 1e-6)) for call in calls]
     picks = {str(context): router.known(context, calls[0][0].device)[0] for context in contexts}
     for call, context in zip(calls, contexts, strict=True):
-        shapes.append(learn.Shape(context, router.measure([*call, 1e-6, torch.empty_like(call[0])], context)))
+        shapes.append(learn.Shape(context, router.measure((*call, 1e-6), context)))
     single = learn.best_single(shapes, list(router.space.choices))
     for what, choose, target in (
         ("the shipped heuristic", lambda context: picks[str(context)], 1 / 1.03),
@@ -92,7 +84,3 @@ def run(device: str, quick: bool) -> Iterator[Result]:
             )
             what = f"rms_norm, {rows:,} × {width:,} {str(dtype)[6:]}"
             yield Result(what, 1000 * took["ours"], 1000 * took["peer"], "µs", "torch, eager", 2)
-    x, weight = _inputs(16, 4096, device)
-    select = partial(_router(device).select, (x, weight, 1e-6, torch.empty_like(x)))
-    choosing = medians(9, ours=lambda: timeit.timeit(select, number=20_000) * 50)["ours"]
-    yield Result("choosing a variant for a shape seen before", choosing, 2, "µs", "the limit", 1)

@@ -7,17 +7,18 @@ import os
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
+from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 import torch.distributed as dist
 
 from op_builder import files, options
-from op_builder.builders import describe, shipping
+from op_builder.builders import shipping, specify
 from op_builder.builders.base import OpBuilder
-from op_builder.engines import jobs
-from op_builder.engines.includes import Dependencies
+from op_builder.engines import includes, jobs
 from op_builder.errors import OpBuilderError
 from op_builder.loader import resolve, search
+from op_builder.spec import Spec
 from op_builder.store import cache, manifest
 from op_builder.store.request import Request
 
@@ -75,14 +76,12 @@ def _portable(error: BaseException | None) -> OpBuilderError | None:
     return type(error)(f"{error}{where}") if isinstance(error, OpBuilderError) else OpBuilderError(f"{error!r}{where}")
 
 
-def _standing(builder: OpBuilder) -> _Standing:
-    order = describe.order(builder)
-    request = Request(plan := order.describe(None))
-    found = search.find(order, request, {})[0]
+def _standing(spec: Spec) -> _Standing:
+    request = Request(plan := spec.plan)
+    found = search.find(spec, request, {})[0]
     if found and found.origin in (search.PREBUILT, search.BUNDLE):
         return _Standing("", has_binary=True, can_send=False, can_compile=False)
-    dependencies, machine = Dependencies(request, (), {}), request.machine
-    headers = [dependencies.reach(source) for source in plan.sources]
+    headers, machine = includes.own_files(request), request.machine
     system = machine.devices, sorted(machine.cpu_features), machine.glibc, machine.libstdcxx and machine.libstdcxx[0]
     kind = files.key_of(request.key, headers, plan.targets, system)
     can_send = bool(found and found.entry and os.path.exists(found.entry.library))
@@ -94,19 +93,18 @@ def _leader(standings: Sequence[_Standing], kind: str) -> int:
     return max(alike, key=lambda rank: (standings[rank].can_send, standings[rank].can_compile))
 
 
-def _share(builder: OpBuilder, group: Any) -> None:
+def _share(spec: Spec, group: Any) -> None:
     """Put the op's binary in the cache of each rank that has none."""
-    own, rank = _together(lambda: _standing(builder), group), dist.get_rank(group)
+    own, rank = _together(lambda: _standing(spec), group), dist.get_rank(group)
     standings = _gather(own, group)
     leaders = {each.kind: _leader(standings, each.kind) for each in standings if not each.has_binary}
     if not leaders:
         return
-    order = describe.order(builder)
 
     def produce() -> tuple[bytes, bytes] | None:
         if rank not in leaders.values():
             return None
-        entry = resolve.entry(order._replace(takes_shipped=False))
+        entry = resolve.entry(spec._replace(takes_shipped=False))
         return entry.manifest.encode(), files.read(entry.library)
 
     produced, received = _together(produce, group), None
@@ -119,11 +117,13 @@ def _share(builder: OpBuilder, group: Any) -> None:
     def install() -> None:
         if received:
             record, library = received
-            cache.install(
-                manifest.decode(record, manifest.entry_name(record)), library, Request(order.describe(None)).key
-            )
+            cache.install(manifest.decode(record, manifest.entry_name(record)), library, Request(spec.plan).key)
 
     _together(install, group)
+
+
+def _binaries(builder: OpBuilder) -> list[Spec]:
+    return specify.spec(builder).binaries()
 
 
 def load(builder: OpBuilder, group: dist.ProcessGroup | None = None) -> Any:
@@ -141,7 +141,8 @@ def load(builder: OpBuilder, group: dist.ProcessGroup | None = None) -> Any:
             f"rank {dist.get_rank()} is not in the group, and must not call distributed.load() for it."
         )
     for needed in shipping.with_dependencies([builder]):
-        _share(needed, group)
+        for spec in _together(partial(_binaries, needed), group):
+            _share(spec, group)
     # Without compiling, the binary that came is taken although this rank's compiler differs from its builder's.
     with options.override(jit=False):
         return _together(builder.load, group)

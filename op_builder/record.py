@@ -24,8 +24,11 @@ else:
 
     class Record(tuple, metaclass=_RecordType):
         def __new__(cls, *args: Any, **kwargs: Any) -> Record:
-            named = {**cls._field_defaults, **kwargs}
-            return super().__new__(cls, (*args, *(named[field] for field in cls._fields[len(args) :])))
+            rest, named = cls._fields[len(args) :], {**cls._field_defaults, **kwargs}
+            if len(args) > len(cls._fields) or not set(kwargs) <= set(rest) <= set(named):
+                given = f"{len(args)} by position, and {', '.join(kwargs) or 'none'} by name"
+                raise TypeError(f"{cls.__name__} has the fields {', '.join(cls._fields)}; it was given {given}")
+            return super().__new__(cls, (*args, *[named[field] for field in rest]))
 
         def __getnewargs__(self) -> tuple[Any, ...]:
             return tuple(self)

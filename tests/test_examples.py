@@ -38,7 +38,7 @@ def test_constrained_decoding_gives_xgrammars_tokens():
 
 
 @pytest.mark.gpu
-def test_the_gpu_examples(monkeypatch):
+def test_the_gpu_examples(monkeypatch, recwarn):
     assert run("kernel_op/axpy.py") == ["[1.0, 3.0, 5.0]"]
     monkeypatch.syspath_prepend(REPO / "examples/package")
     from fastsilu.functional import silu
@@ -46,4 +46,4 @@ def test_the_gpu_examples(monkeypatch):
     x = torch.randn(1000, device="cuda", requires_grad=True)
     for result in (lambda f: f(x), lambda f: torch.autograd.grad(f(x).sum(), x)):
         torch.testing.assert_close(result(torch.compile(silu, fullgraph=True)), result(torch.nn.functional.silu))
-    assert torch._C._dispatch_has_kernel_for_dispatch_key("fastsilu::_silu_into", "CUDA")
+    assert "fallback" not in str([each.message for each in recwarn])

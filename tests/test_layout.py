@@ -1,6 +1,7 @@
 """Imports point one way, and the public API stays as it was released."""
 
 import ast
+import graphlib
 import inspect
 from pathlib import Path
 
@@ -15,14 +16,16 @@ LAYERS = [
     "ops wheels",
     "tuning distributed deepspeed",
     "builders",
+    "live",
     "loader",
     "engines",
     "binding store",
+    "spec",
     "plan",
     "accelerator",
     "files",
     "console options",
-    "errors record",
+    "errors record shapes",
 ]
 DEPTH = {name: depth for depth, line in enumerate(LAYERS) for name in line.split()}
 
@@ -40,6 +43,30 @@ def test_imports_point_one_way():
         own = str(path.relative_to(REPO)).removeprefix("op_builder/").split("/")[0].removesuffix(".py")
         upward += [(str(path), name) for name in imported(path) if name != own and DEPTH[name] <= DEPTH[own]]
     assert len(paths) > 80 and upward == []
+
+
+def modules_imported(path):
+    """Wherever in the file, and also if only for annotations."""
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.ImportFrom) and (node.module or "").startswith("op_builder"):
+            yield from (name for alias in node.names for name in (node.module, f"{node.module}.{alias.name}"))
+
+
+def test_no_imports_go_in_a_circle():
+    paths = [*(REPO / "op_builder").rglob("*.py"), *(REPO / "op_builder/accelerator").glob("*.py")]
+    # A package's __init__ runs before any of its modules, whatever they import.
+    modules = {".".join(p.relative_to(REPO).with_suffix("").parts): p for p in paths if p.name != "__init__.py"}
+    graph = {name: set(modules_imported(path)) & set(modules) for name, path in modules.items()}
+    assert "op_builder.live.op" in graph["op_builder.live.registry"]
+    graphlib.TopologicalSorter(graph).prepare()
+
+
+def test_nothing_below_the_builders_names_one():
+    below = [name for name in DEPTH if DEPTH[name] > DEPTH["builders"]]
+    paths = [path for name in below for path in (REPO / "op_builder").glob(f"{name}/*.py")]
+    nodes = [(path.name, node) for path in paths for node in ast.walk(ast.parse(path.read_text()))]
+    assert len(paths) > 40
+    assert [name for name, node in nodes if getattr(node, "arg", getattr(node, "id", None)) == "builder"] == []
 
 
 def described(name, thing):

@@ -1,1 +1,1 @@
-"""From a kernel op's schemas to C++, and to torch's dispatcher."""
+"""From a kernel op's schemas to the C++ that is compiled with it."""

@@ -5,19 +5,18 @@ from __future__ import annotations
 import os
 import shutil
 from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from op_builder import options
 from op_builder.accelerator import backend
-from op_builder.accelerator.base import Accelerator, Toolchain
-from op_builder.builders import describe
+from op_builder.accelerator.base import Accelerator, Targets, Toolchain
+from op_builder.builders import describe, loading, specify
 from op_builder.loader import resolve
 
 if TYPE_CHECKING:
     import setuptools
-
-    from op_builder.builders.serving import Tuner
 
 StrPath = str | os.PathLike[str]
 
@@ -51,7 +50,8 @@ class OpBuilder:
     error_log: str | None = None
 
     _BACKEND = "cpu"
-    _tuner: Tuner | None = None
+    # The `Space` that `tuning.autotune` attaches.
+    _tuning: Any = None
 
     def __init__(self, name: str | None = None) -> None:
         self.name = name or self.NAME
@@ -73,6 +73,25 @@ class OpBuilder:
     def outputs(self, op: str, *args: Any) -> Any:
         """Allocate the results of the kernel op `op`, given its arguments. It also runs on fake tensors."""
         return None
+
+    def fake(self, op: str, *args: Any) -> Any:
+        """Describe, for tracing, the results that the C++ function of `op` allocates or computes."""
+        return None
+
+    def setup_context(self, op: str, ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+        """Save in `ctx` what `backward` needs. `inputs` has every argument, by position."""
+
+    def backward(self, op: str, ctx: Any, *grads: Any) -> Any:
+        """From a gradient for each result of `op`, one for each argument. None says that `op` has no backward."""
+        return None
+
+    def specialize(self, op: str, *args: Any) -> Mapping[str, object]:
+        """The macros for this call, such as `{"T": x.dtype, "HEAD": x.size(-1)}`. Each new set builds once."""
+        return {}
+
+    def specializations(self) -> Iterable[Mapping[str, object]]:
+        """The sets of `specialize` that `build()`, wheels and bundles hold."""
+        return []
 
     def include_paths(self) -> Iterable[StrPath]:
         return []
@@ -155,21 +174,24 @@ class OpBuilder:
 
     def load(self, verbose: bool = False) -> Any:
         """The op's Python module, or else its `torch.ops` namespace: prebuilt, cached, or compiled now."""
-        from op_builder.builders import serving
-
         with options.override(verbose=verbose or options.verbose):
-            return serving.load(self, takes_shipped=True)
+            return loading.load(self, takes_shipped=True)
 
     def jit_load(self, verbose: bool = False) -> Any:
         """`load()`, passing over wheels and bundles."""
-        from op_builder.builders import serving
-
         with options.override(verbose=verbose or options.verbose):
-            return serving.load(self, takes_shipped=False)
+            return loading.load(self, takes_shipped=False)
 
     def build(self) -> Path:
-        """Compile if need be, without loading. Returns the library's path."""
-        return Path(resolve.entry(describe.order(self)._replace(to_run=False)).library)
+        """Compile if need be, without loading. Returns the library's path, or that of the first specialization."""
+        first, *further = specify.to_build(self)
+        if not further:
+            return Path(resolve.entry(first).library)
+        from op_builder.loader import parallel  # brings the engines
+
+        built = parallel.run_all(f"building {self.name}", [partial(resolve.entry, each) for each in (first, *further)])
+        entries = [future.result() for future in built]
+        return Path(entries[0].library)
 
     def explain(self) -> str:
         """Where `load()` would get the op, why other binaries are refused, and where the last build's time went."""
@@ -199,13 +221,27 @@ class OpBuilder:
         return describe.arguments(flags)
 
     def _modes(self) -> list[str]:
-        return ["limited_api"] * bool(self.PY_LIMITED_API) + ["has_depends"] * bool(list(self.depends()))
+        holds = {"limited_api": self.PY_LIMITED_API, "has_depends": list(self.depends())}
+        return [mode for mode in holds if holds[mode]]
+
+    def _usual_targets(self) -> Targets:
+        """Targets that are the same on every machine, under either kind of torch."""
+        return backend(self._BACKEND).shipping_targets
 
     def _parameters(self) -> Mapping[str, object]:
         """What tells this instance from other variants of its class."""
-        return {name: value for name, value in vars(self).items() if name not in ("name", "error_log")}
+        slots = {name for each in type(self).__mro__ for name in vars(each).get("__slots__", ())}
+        held = {**vars(self), **{name: getattr(self, name) for name in slots if hasattr(self, name)}}
+        return {name: value for name, value in held.items() if name not in ("name", "error_log")}
 
     def _facts(self) -> dict[str, Any]:
         from op_builder.loader import explain
 
-        return {**explain.facts(describe.order(self)), "tuning": self._tuner.explain(self) if self._tuner else []}
+        spec = specify.spec(self)
+        if not spec.binaries():
+            return explain.facts_before_a_call(spec)
+        first, *further = [
+            {**explain.facts(each), "tuning": spec.tuning.explain(self, each) if spec.tuning else []}
+            for each in spec.binaries()
+        ]
+        return {**first, "further": further} if further else first

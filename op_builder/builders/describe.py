@@ -6,34 +6,41 @@ import os
 import re
 import shlex
 import sys
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from op_builder import options
 from op_builder.accelerator import targets
 from op_builder.accelerator.base import Accelerator, Targets
 from op_builder.accelerator.targets import Origin
 from op_builder.builders import inputs
-from op_builder.errors import OpBuilderError, Unavailable
-from op_builder.loader.search import Order
+from op_builder.errors import OpBuilderError
 from op_builder.plan import GENERATED, Kind, Plan
-from op_builder.store import cache
-
-if TYPE_CHECKING:
-    from op_builder.builders.base import OpBuilder
+from op_builder.spec import define
 
 _HOST_SUFFIXES = (".cpp", ".cc", ".cxx", ".c++", ".C", ".c")
 _HEADER_SUFFIXES = (".h", ".hh", ".hpp", ".hxx", ".cuh", ".inc", ".inl")
-# (builder, targets) while a builder's hooks run.
-_describing: ContextVar[tuple[OpBuilder | None, Targets]] = ContextVar("op_builder.describing", default=(None, ()))
+# An `OpBuilder`. That class calls this module, so it cannot be imported here.
+Builder = Any
 
 
-def title(builder: OpBuilder) -> str:
+class Asked:
+    """The targets that a builder's hooks are being asked about."""
+
+    def __init__(self, builder: Builder, wanted: Targets) -> None:
+        self.builder, self.targets, self.was_read = builder, wanted, False
+
+
+_asked: ContextVar[Asked | None] = ContextVar("op_builder.asked", default=None)
+
+
+def title(builder: Builder) -> str:
     return f"{type(builder).__module__}:{type(builder).__qualname__}"
 
 
-def _identifier(builder: OpBuilder, what: str, value: object) -> str:
+def _identifier(builder: Builder, what: str, value: object) -> str:
     if not (isinstance(value, str) and value.isidentifier() and value.isascii() and len(value) <= 128):
         raise OpBuilderError(
             f"{what} of {title(builder)} is {value!r}; expected up to 128 letters, digits and underscores, not "
@@ -42,15 +49,15 @@ def _identifier(builder: OpBuilder, what: str, value: object) -> str:
     return value
 
 
-def name_of(builder: OpBuilder) -> str:
+def name_of(builder: Builder) -> str:
     return _identifier(builder, "the NAME", builder.name or builder.NAME)
 
 
-def namespace_of(builder: OpBuilder) -> str:
+def namespace_of(builder: Builder) -> str:
     return _identifier(builder, "the NAMESPACE", builder.NAMESPACE or name_of(builder)) + options.name_suffix
 
 
-def texts(builder: OpBuilder, hook: str, value: Any) -> list[str]:
+def texts(builder: Builder, hook: str, value: Any) -> list[str]:
     """A hook's result as a list without blanks. One item may stand for a list of it."""
     items = [value] if isinstance(value, (str, os.PathLike)) else [] if value is None else value
     try:
@@ -60,7 +67,7 @@ def texts(builder: OpBuilder, hook: str, value: Any) -> list[str]:
     return [item for item in found if item.strip()]
 
 
-def _single_lines(builder: OpBuilder, words: Iterable[str]) -> None:
+def _single_lines(builder: Builder, words: Iterable[str]) -> None:
     if broken := [word for word in words if "\n" in word or "\r" in word or "\0" in word]:
         raise OpBuilderError(f"{broken[0]!r} in {title(builder)} holds a line break or NUL, which no command can.")
 
@@ -81,7 +88,7 @@ def arguments(flags: Sequence[str]) -> list[str]:
     return words
 
 
-def root_of(builder: OpBuilder) -> str:
+def root_of(builder: Builder) -> str:
     """A class from a notebook has no file, and starts from the working folder."""
     owners = [each for each in type(builder).__mro__ if not each.__module__.startswith(f"{__package__}.")]
     hooks = (vars(each)[hook] for hook in ("sources", "generated_sources") for each in owners if hook in vars(each))
@@ -89,7 +96,7 @@ def root_of(builder: OpBuilder) -> str:
     return os.path.abspath(os.path.join(os.path.dirname(file), os.path.expanduser(builder.ROOT or "")))
 
 
-def home_of(builder: OpBuilder) -> str | None:
+def home_of(builder: Builder) -> str | None:
     """The folder of the package that ships the op: that of `absolute_name()`, or else of the builder's class."""
     top, *inner = (builder.absolute_name() or "").split(".")
     if inner:
@@ -102,18 +109,17 @@ def home_of(builder: OpBuilder) -> str | None:
     return os.path.dirname(os.path.abspath(file)) if file else None
 
 
-def _defines(builder: OpBuilder, more: Sequence[str]) -> tuple[str, ...]:
-    given = builder.defines()
-    chosen = builder._tuner.defines(builder) if builder._tuner else {}
-    pairs = {**given, **chosen} if isinstance(given, Mapping) else chosen
-    items = [] if isinstance(given, Mapping) else texts(builder, "defines", given)
-    items += [k if v is None else f"{k}={int(v) if isinstance(v, bool) else v}" for k, v in pairs.items()]
+def macros(builder: Builder, given: Any) -> list[str]:
+    """What defines() returned, as `NAME` or `NAME=VALUE`."""
+    items = (
+        [define(*pair) for pair in given.items()] if isinstance(given, Mapping) else texts(builder, "defines", given)
+    )
     for item in items:
         _identifier(builder, "a name in defines()", str(item).partition("=")[0])
-    return (*items, *more)
+    return items
 
 
-def _generated(builder: OpBuilder) -> dict[str, str]:
+def _generated(builder: Builder) -> dict[str, str]:
     generated = dict(builder.generated_sources() or {})
     for name, text in generated.items():
         if not re.fullmatch(r"(\w[\w.+-]*/)*\w[\w.+-]*", str(name), re.ASCII) or not isinstance(text, str):
@@ -123,7 +129,7 @@ def _generated(builder: OpBuilder) -> dict[str, str]:
     return generated
 
 
-def _sources(builder: OpBuilder, accelerator: Accelerator, refs: Iterable[str]) -> tuple[str, ...]:
+def _sources(builder: Builder, accelerator: Accelerator, refs: Iterable[str]) -> tuple[str, ...]:
     suffixes = (*_HOST_SUFFIXES, *accelerator.device_suffixes)
     sources = tuple(dict.fromkeys(refs))
     if stray := [ref for ref in sources if not ref.endswith(suffixes)]:
@@ -136,24 +142,36 @@ def _sources(builder: OpBuilder, accelerator: Accelerator, refs: Iterable[str]) 
     return sources
 
 
-def authors_targets(builder: OpBuilder) -> Targets:
+def authors_targets(builder: Builder) -> Targets:
     return targets.parse(
         builder._accelerator(), builder.default_targets() or "", f"default_targets() of {title(builder)}"
     )
 
 
-def targets_of(builder: OpBuilder) -> Targets:
-    current, chosen = _describing.get()
-    return (
-        chosen if current is builder else targets.for_this_machine(builder._accelerator(), authors_targets(builder))[0]
-    )
+@contextmanager
+def targeting(builder: Builder, wanted: Targets) -> Iterator[Asked]:
+    """Within this, the builder's hooks see these as `self.targets`."""
+    token = _asked.set(asked := Asked(builder, wanted))
+    try:
+        yield asked
+    finally:
+        _asked.reset(token)
 
 
-def kind_of(builder: OpBuilder) -> Kind:
+def targets_of(builder: Builder) -> Targets:
+    asked = _asked.get()
+    if not asked or asked.builder is not builder:
+        return targets.for_this_machine(builder._accelerator(), authors_targets(builder))[0]
+    asked.was_read = True
+    return asked.targets
+
+
+def kind_of(builder: Builder) -> Kind:
     return "kernel" if texts(builder, "schemas", builder.schemas()) else "stable" if builder.STABLE_ABI else "aten"
 
 
-def _plan(builder: OpBuilder, wanted: Targets, origin: Origin) -> Plan:
+def plan(builder: Builder, wanted: Targets, origin: Origin, defines: Any) -> Plan:
+    """Call this within `targeting`. `defines` is what that hook returned."""
     accelerator, folders, more = builder._accelerator(), inputs.Folders(root_of(builder)), builder._backend_args()
 
     def flags(hook: str, value: Any) -> tuple[str, ...]:
@@ -173,8 +191,10 @@ def _plan(builder: OpBuilder, wanted: Targets, origin: Origin) -> Plan:
     libraries = [
         f"-l{name.strip().removeprefix('-l')}" for name in texts(builder, "libraries_args", builder.libraries_args())
     ]
-    modes = ["debug", "asan", "dump_ir"] + ["disable_ptxas_opt", "host_only"] * bool(accelerator.device_suffixes)
-    plan = Plan(
+    modes = ["debug", "asan", "dump_ir"]
+    if accelerator.device_suffixes:
+        modes += ["disable_ptxas_opt", "host_only"]
+    made = Plan(
         name=name_of(builder),
         module=name_of(builder) + options.name_suffix,
         namespace=namespace_of(builder),
@@ -183,7 +203,7 @@ def _plan(builder: OpBuilder, wanted: Targets, origin: Origin) -> Plan:
         sources=_sources(builder, accelerator, refs),
         generated=generated,
         include_dirs=tuple(dict.fromkeys(include_dirs)),
-        defines=_defines(builder, more.get("defines", ())),
+        defines=(*macros(builder, defines), *more.get("defines", ())),
         cxx_flags=flags("cxx_args", builder.cxx_args()),
         device_flags=tuple(device_flags),
         link_flags=(*flags("extra_ldflags", builder.extra_ldflags()), *libraries, *more.get("link_flags", ())),
@@ -196,30 +216,6 @@ def _plan(builder: OpBuilder, wanted: Targets, origin: Origin) -> Plan:
         target_origin=origin,
         folders={label: folder for folder, label in folders.labels.items()},
     )
-    all_flags = (*plan.cxx_flags, *plan.device_flags, *plan.link_flags, *plan.dlink_flags, *plan.aot_flags)
-    _single_lines(builder, [*plan.sources, *plan.folders.values(), *plan.defines, *all_flags])
-    return plan
-
-
-def order(builder: OpBuilder, fixed: tuple[Targets, Origin] | None = None) -> Order:
-    """For `fixed` targets, or else for this machine."""
-
-    def describe(instead: Targets | None) -> Plan:
-        wanted, origin = fixed or targets.for_this_machine(builder._accelerator(), authors_targets(builder))
-        token = _describing.set((builder, instead or wanted))
-        try:
-            return _plan(builder, instead or wanted, origin)
-        finally:
-            _describing.reset(token)
-
-    def vet() -> None:
-        from op_builder.binding import schema
-
-        if (kind := kind_of(builder)) != "aten":
-            schema.require_stable_abi(name_of(builder), kind)
-        if not builder.is_compatible():
-            why = builder.error_log or "its is_compatible() gave no reason in error_log"
-            raise Unavailable(f"{name_of(builder)!r} cannot be built on this machine: {why}")
-
-    home = home_of(builder)
-    return Order(describe, vet, os.path.join(home, cache.SHELF) if home else None)
+    all_flags = (*made.cxx_flags, *made.device_flags, *made.link_flags, *made.dlink_flags, *made.aot_flags)
+    _single_lines(builder, [*made.sources, *made.folders.values(), *made.defines, *all_flags])
+    return made

@@ -2,18 +2,13 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
 import setuptools
 
 from op_builder.builders import describe
 
-if TYPE_CHECKING:
-    from op_builder.builders.base import OpBuilder
-
 
 class OpExtension(setuptools.Extension):
-    def __init__(self, builder: OpBuilder) -> None:
+    def __init__(self, builder: describe.Builder) -> None:
         # Only op_builder.BuildExtension can build this. Any other command stops at a source that says so.
         super().__init__(builder.absolute_name() or describe.name_of(builder), ["use-op_builder.BuildExtension"])
         self.builder = builder

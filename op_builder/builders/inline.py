@@ -5,28 +5,38 @@ from __future__ import annotations
 import json
 import os
 import sys
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
 from op_builder import files, options
 from op_builder.accelerator.base import Accelerator
-from op_builder.builders import describe, serving
+from op_builder.builders import describe, loading, specify
 from op_builder.builders.backends import CUDAOpBuilder, SYCLOpBuilder
 from op_builder.builders.base import OpBuilder, StrPath
 from op_builder.errors import OpBuilderError
 from op_builder.loader import resolve
+from op_builder.spec import Hook, Hooks
 
 Flags = Sequence[str] | None
+Sets = Iterable[Mapping[str, object]] | Hook
 Sources = str | Sequence[str] | None
-Outputs = Callable[..., Any] | None
 
 
 class _Call(OpBuilder):
-    """One call's arguments, as a builder. Calls with one name are edits of one op."""
+    """One call's arguments, as a builder. Calls that differ only in the text of their sources are edits of one op."""
 
-    def __init__(self, name: str, flags: Sequence[Flags], schemas: Flags, outputs: Outputs) -> None:
-        self.name, self.ROOT, self.kernel_schemas, self.allocate = name, os.getcwd(), schemas, outputs
+    def __init__(self, name: str, flags: Sequence[Flags], given: Mapping[str, Any]) -> None:
+        self.name, self.ROOT, self.kernel_schemas, self.sets = (
+            name,
+            os.getcwd(),
+            given["schemas"],
+            given["specializations"],
+        )
+        hooks = {hook: given[hook] for hook in Hooks._fields if given[hook]}
+        if hooks and not self.kernel_schemas and set(hooks) != {"outputs"}:
+            raise OpBuilderError(f"{', '.join(hooks)} of {name!r} serve only a kernel op. Pass its `schemas` too.")
+        vars(self).update(hooks)
         self.cflags, self.cuda_cflags, self.sycl_cflags, self.ldflags = flags
         self.paths: Sequence[StrPath] = []
         self.includes: Sequence[StrPath] = []
@@ -42,15 +52,17 @@ class _Call(OpBuilder):
     def schemas(self) -> Iterable[str]:
         return self.kernel_schemas or []
 
-    def outputs(self, op: str, *args: Any) -> Any:
-        return self.allocate(op, *args) if self.allocate else None
+    def specializations(self) -> Iterable[Mapping[str, object]]:
+        listed: Iterable[Mapping[str, object]] = self.sets() if callable(self.sets) else self.sets or []
+        return listed
 
     def include_paths(self) -> Iterable[StrPath]:
         return self.includes
 
     def cxx_args(self) -> Iterable[str]:
         # torch does not optimise unless it is told to. A later -O wins.
-        return [*["-O0"] * (not self.kernel_schemas), *describe.texts(self, "extra_cflags", self.cflags)]
+        own = describe.texts(self, "extra_cflags", self.cflags)
+        return own if self.kernel_schemas else ["-O0", *own]
 
     def extra_ldflags(self) -> Iterable[str]:
         return self.ldflags or []
@@ -64,6 +76,12 @@ class _Call(OpBuilder):
         shares = self._accelerator().name in ("rocm", "xpu")
         return [*(describe.texts(self, "extra_cflags", self.cflags) if shares else ()), *own]
 
+    def nvcc_args(self) -> Iterable[str]:
+        return self.cuda_cflags or []
+
+    def sycl_args(self) -> Iterable[str]:
+        return self.sycl_cflags or []
+
     def _arguments(self, flags: Sequence[str]) -> list[str]:
         """torch joins flags with spaces, and passes them through ninja and a shell."""
         if dynamic := [flag for flag in flags if "`" in flag or "$(" in flag]:
@@ -74,7 +92,7 @@ class _Call(OpBuilder):
         return describe.split_as_shell(" ".join(flags).replace("$$", "$"))
 
     def _modes(self) -> list[str]:
-        return ["standalone"] * self.is_standalone
+        return ["standalone"] if self.is_standalone else []
 
     def _parameters(self) -> Mapping[str, object]:
         return {}
@@ -113,12 +131,12 @@ def _run(call: _Call, build_directory: StrPath | None, verbose: bool, is_python_
         raise ValueError("`is_python_module` and `is_standalone` are mutually exclusive.")
     with options.override(verbose=verbose or options.verbose):
         if call.is_standalone:
-            return _placed(resolve.entry(describe.order(call)).library, call, build_directory)
+            return _placed(resolve.entry(specify.spec(call)).library, call, build_directory)
         loaded = call.load()
-        if isinstance(loaded, serving.HostOnly):
+        if isinstance(loaded, loading.HostOnly):
             return loaded
-        if build_directory or not is_python_module:
-            path = _placed(resolve.entry(describe.order(call)).library, call, build_directory)
+        if (build_directory or not is_python_module) and "specialize" not in vars(call):
+            path = _placed(resolve.entry(specify.spec(call)).library, call, build_directory)
             if not is_python_module and not call.kernel_schemas:
                 return path
     if not call.kernel_schemas and type(loaded) is not type(sys):
@@ -132,7 +150,8 @@ def _run(call: _Call, build_directory: StrPath | None, verbose: bool, is_python_
 def _hand_to_torch(function: str, arguments: dict[str, Any]) -> Any:
     from torch.utils import cpp_extension
 
-    if arguments.pop("schemas") or arguments.pop("outputs"):
+    ours = [arguments.pop(name) for name in ("schemas", "specializations", *Hooks._fields)]
+    if any(ours):
         raise OpBuilderError("kernel ops (schemas=) need Linux.")
     return getattr(cpp_extension, function)(**arguments)
 
@@ -154,17 +173,23 @@ def load(
     keep_intermediates: bool = True,
     *,
     schemas: Flags = None,
-    outputs: Outputs = None,
+    outputs: Hook = None,
+    fake: Hook = None,
+    setup_context: Hook = None,
+    backward: Hook = None,
+    specialize: Hook = None,
+    specializations: Sets = None,
 ) -> Any:
-    """`torch.utils.cpp_extension.load`, with op-builder's cache. `schemas` and `outputs` make a kernel op.
+    """`torch.utils.cpp_extension.load`, with op-builder's cache. `schemas` makes a kernel op.
 
     >>> lltm = op_builder.load("lltm", ["lltm.cpp"], extra_cflags=["-O2"])
     """
+    given = dict(locals())
     if sys.platform != "linux":
-        return _hand_to_torch("load", dict(locals()))
+        return _hand_to_torch("load", given)
     paths = [sources] if isinstance(sources, (str, os.PathLike)) else list(sources)
     flags = extra_cflags, extra_cuda_cflags, extra_sycl_cflags, extra_ldflags
-    call = _Call(name, flags, schemas, outputs)
+    call = _Call(name, flags, given)
     call.paths, call.includes, call.is_standalone = paths, extra_include_paths or [], is_standalone
     _choose_backend(call, with_cuda, with_sycl)
     return _run(call, build_directory, verbose, is_python_module)
@@ -206,15 +231,21 @@ def load_inline(
     no_implicit_headers: bool = False,
     *,
     schemas: Flags = None,
-    outputs: Outputs = None,
+    outputs: Hook = None,
+    fake: Hook = None,
+    setup_context: Hook = None,
+    backward: Hook = None,
+    specialize: Hook = None,
+    specializations: Sets = None,
 ) -> Any:
-    """`torch.utils.cpp_extension.load_inline`, with op-builder's cache. `schemas` and `outputs` make a kernel op.
+    """`torch.utils.cpp_extension.load_inline`, with op-builder's cache. `schemas` makes a kernel op.
 
     >>> source = "void fill(op_builder::TensorView x) { *x.data<float>() = 1; }"
     >>> ops = op_builder.load_inline("fill", source, schemas=["fill(Tensor(a!) x) -> ()"])
     """
+    given = dict(locals())
     if sys.platform != "linux":
-        return _hand_to_torch("load_inline", dict(locals()))
+        return _hand_to_torch("load_inline", given)
     if schemas and functions is not None:
         raise OpBuilderError("pass `schemas` or `functions`, not both: schemas name a kernel op's functions.")
     parts = {
@@ -226,8 +257,8 @@ def load_inline(
         "sycl.sycl": (sycl_sources, ["op_builder/sycl.h"] if schemas else ["torch/types.h", "sycl/sycl.hpp"]),
     }
     texts = {}
-    for file, (given, headers) in parts.items():
-        lines = [given] if isinstance(given, str) and given else list(given or [])
+    for file, (code, headers) in parts.items():
+        lines = [code] if isinstance(code, str) and code else list(code or [])
         if file == "main.cpp" and functions is not None:
             lines += _module_definition(functions, with_pytorch_error_handling)
         # With nothing of the caller's in it, main.cpp would only cost a minute for its header.
@@ -236,7 +267,7 @@ def load_inline(
     # torch writes the sources into build_directory, where they find the headers that lie there.
     includes = [*(extra_include_paths or []), *([build_directory] if build_directory else [])]
     flags = extra_cflags, extra_cuda_cflags, extra_sycl_cflags, extra_ldflags
-    call = _Call(name, flags, schemas, outputs)
+    call = _Call(name, flags, given)
     call.texts, call.includes = texts or {"main.cpp": ""}, includes
     _choose_backend(call, with_cuda, with_sycl)
     return _run(call, build_directory, verbose, is_python_module)

@@ -2,20 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
+from op_builder.accelerator import runtime
 from op_builder.builders import describe
 from op_builder.builders.base import OpBuilder
 from op_builder.errors import CompileError, OpBuilderError, Unavailable
-
-
-def _fallback_for(fallback: object, op: str, is_only_op: bool) -> Callable[..., Any] | None:
-    found = fallback.get(op) if isinstance(fallback, Mapping) else getattr(fallback, op, None)
-    if found is None and is_only_op and callable(fallback) and not isinstance(fallback, type):
-        return fallback
-    return found
 
 
 class _LazyLibrary:
@@ -37,12 +31,15 @@ class _LazyLibrary:
 
     def _load(self, device: str) -> Any:
         """The library, or the error that the fallback covers for."""
-        from op_builder.builders import serving
+        from op_builder.builders import kernels  # imports torch
+        from op_builder.live import op, serving
 
-        name, builder = describe.name_of(self._builders[0]), serving.best_for(device, self._builders)
+        providers = {id(each): kernels.provider_of(each) for each in self._builders}
+        best, name = op.best_for(device, providers.values()), describe.name_of(self._builders[0])
+        builder = next((each for each in self._builders if providers[id(each)] is best), None)
         try:
             if builder is None:
-                raise serving.no_kernel(name, device, self._builders)
+                raise serving.no_kernel(name, device, (each._accelerator() for each in self._builders))
             return builder.load()
         except (Unavailable, CompileError) as error:
             if self._fallback is None:
@@ -51,7 +48,8 @@ class _LazyLibrary:
             return error
 
     def _call(self, op: str, /, *args: Any, **kwargs: Any) -> Any:
-        from op_builder.binding.autograd import tensors_in
+        from op_builder.builders.kernels import fallback_for  # imports torch
+        from op_builder.live.results import tensors_in
 
         devices = [tensor.device.type for tensor in tensors_in([*args, *kwargs.values()])]
         if not devices:
@@ -63,7 +61,7 @@ class _LazyLibrary:
         loaded, self._first_op = self._loaded[device], self._first_op or op
         if not isinstance(loaded, OpBuilderError):
             return getattr(loaded, op)(*args, **kwargs)
-        if function := _fallback_for(self._fallback, op, is_only_op=op == self._first_op):
+        if function := fallback_for(self._fallback, op, is_only_op=op == self._first_op):
             return function(*args, **kwargs)
         raise loaded
 
@@ -79,22 +77,12 @@ def lazy(*builders: OpBuilder, fallback: object = None) -> Any:
     """
     if not builders or not all(isinstance(builder, OpBuilder) for builder in builders):
         raise OpBuilderError(f"lazy() takes one or more builder instances, such as lazy(Axpy()); it got {builders!r}.")
-    kernels = [describe.kind_of(builder) == "kernel" for builder in builders]
-    if not all(kernels):
+    if any(describe.kind_of(builder) != "kernel" for builder in builders):
         if len({builder._BACKEND for builder in builders}) < len(builders):
             raise OpBuilderError("lazy() takes one ATen or stable builder for each backend. Call it once for each op.")
         return _LazyLibrary(builders, fallback)
 
-    from op_builder.binding import registry
-    from op_builder.builders import serving
+    runtime.torch()
+    from op_builder.builders import kernels  # imports torch
 
-    with registry.lock:
-        defined = serving.define(builders)
-        functions = [_fallback_for(fallback, each.signature.name, len(defined) == 1) for each in defined]
-        if fallback is not None and not any(functions):
-            names = ", ".join(each.signature.name for each in defined)
-            raise OpBuilderError(f"the fallback {fallback!r} has a function for none of {names}. Pass a dict by name.")
-        for operator, function in zip(defined, functions, strict=True):
-            serving.set_fallback(operator, function)
-            operator.withdraw_all()  # the next call looks again, so a notebook cell that is run twice sees edits
-        return serving.namespace(defined)
+    return kernels.lazy(builders, fallback)

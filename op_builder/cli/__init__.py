@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import argparse
-import sys
 from collections.abc import Sequence
 
+from op_builder import console
 from op_builder.errors import OpBuilderError
 
 
@@ -20,7 +20,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         return int(arguments.run(arguments) or 0)
     except (OpBuilderError, OSError) as error:
-        print(f"{type(error).__name__}: {error}", file=sys.stderr)
+        console.write(f"{type(error).__name__}: {error}\n")
         return 1
     except KeyboardInterrupt:
         return 130

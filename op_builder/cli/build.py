@@ -11,7 +11,7 @@ from contextlib import suppress
 from typing import Any
 
 from op_builder import files, options
-from op_builder.builders import describe
+from op_builder.builders import describe, specify
 from op_builder.builders.base import OpBuilder
 from op_builder.cli import shared
 from op_builder.errors import OpBuilderError
@@ -46,17 +46,17 @@ def _bundle(builders: Sequence[OpBuilder], output: str) -> dict[str, Any]:
 
 
 def _editor_files(builders: Sequence[OpBuilder], arguments: argparse.Namespace) -> None:
-    from op_builder.binding import generate, schema
+    from op_builder.binding import schema, stub
     from op_builder.engines import database
 
-    plans = [describe.order(builder).describe(None) for builder in builders]
+    plans = [(spec.binaries() or [spec])[0].plan for spec in map(specify.spec, builders)]
     if arguments.compile_commands:
         commands = [command for plan in plans for command in database.compile_commands(Request(plan))]
         files.write(arguments.compile_commands, json.dumps(commands, indent=1))
     if arguments.stub:
         if others := [plan.name for plan in plans if not plan.schemas]:
             raise OpBuilderError(f"a stub is made from schemas(), and {others[0]!r} has none.")
-        files.write(arguments.stub, generate.stub({plan.name: schema.parse(plan.schemas) for plan in plans}))
+        files.write(arguments.stub, stub.text({plan.name: schema.parse(plan.schemas) for plan in plans}))
 
 
 def build(arguments: argparse.Namespace) -> None:

@@ -42,7 +42,7 @@ def list_entries(arguments: argparse.Namespace) -> None:
         for each in facts["entries"]
     ]
     parts = ", ".join(f"{area} {shared.size(size)}" for area, size in facts["bytes"].items())
-    lines = [shared.table(("op", "for", "size", "last used"), rows) * bool(rows), headline(facts), parts]
+    lines = [shared.table(("op", "for", "size", "last used"), rows) if rows else "", headline(facts), parts]
     shared.show(arguments, facts, "\n".join(filter(None, lines)))
 
 
@@ -71,7 +71,7 @@ def verify(arguments: argparse.Namespace) -> int:
     if arguments.remove:
         for item, _ in damaged:
             care.remove(item)
-    lines = [f"{item.path}: {reason}{'; removed' * arguments.remove}" for item, reason in damaged]
+    lines = [f"{item.path}: {reason}{'; removed' if arguments.remove else ''}" for item, reason in damaged]
     shared.show(arguments, {item.path: reason for item, reason in damaged}, "\n".join(lines) or "no entry is damaged")
     return int(bool(damaged) and not arguments.remove)
 
@@ -82,7 +82,9 @@ def import_bundle(arguments: argparse.Namespace) -> None:
 
     entries, commits = bundle.install(arguments.file)
     facts = [{"name": e.manifest.name, "for": e.label, "commit": commits.get(e.manifest.name)} for e in entries]
-    lines = (f"imported {f['name']} for {f['for']}" + f" (commit {f['commit']})" * bool(f["commit"]) for f in facts)
+    lines = (
+        f"imported {f['name']} for {f['for']}" + (f" (commit {f['commit']})" if f["commit"] else "") for f in facts
+    )
     shared.show(arguments, facts, "\n".join(lines))
 
 

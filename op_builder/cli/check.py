@@ -57,7 +57,7 @@ def run(accelerator: Accelerator) -> tuple[bool, str]:
             cache.workspace() as folder,
             options.override(cache_dir=folder, jit=True, launcher="none", remote_cache=None),
         ):
-            device = device_of(probe)
+            device = device_of(accelerator)
             if not device:
                 probe.build()
                 return True, f"compiled and linked in {time.perf_counter() - started:.1f} s; no device to run on"

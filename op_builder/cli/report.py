@@ -12,7 +12,7 @@ from op_builder.accelerator.base import Accelerator
 from op_builder.builders import describe
 from op_builder.builders.base import OpBuilder
 from op_builder.cli import cache, shared
-from op_builder.engines import commands, jobs, ninja
+from op_builder.engines import jobs, launcher, ninja
 from op_builder.errors import OpBuilderError
 
 
@@ -53,16 +53,16 @@ def _op(builder: OpBuilder) -> dict[str, str]:
 
 def _backend_lines(name: str, facts: dict[str, Any]) -> list[str]:
     toolchain, wanted = facts["toolchain"], facts["targets"]
-    lines = [
-        f"{name}: devices {' '.join(facts['devices']) or 'none'}"
-        + f"; torch has {facts['torch']}" * bool(facts["torch"])
-    ]
+    lines = [f"{name}: devices {' '.join(facts['devices']) or 'none'}"]
+    if facts["torch"]:
+        lines[0] += f"; torch has {facts['torch']}"
     if "problem" in toolchain:
         is_relevant = facts["torch"] or facts["devices"] or not toolchain["problem"].startswith("no ")
         details = toolchain["problem"].splitlines()[: None if is_relevant else 1]
     else:
         details = [f"{toolchain['compiler']}, chosen by {toolchain['chosen_by']}"]
-        details += [f"toolkit {toolchain['root']}"] * bool(toolchain["root"])
+        if toolchain["root"]:
+            details.append(f"toolkit {toolchain['root']}")
         details += [f"passed over {place}" for place in toolchain["passed_over"]]
         details.append(wanted.get("problem") or f"targets {' '.join(wanted['list'])} ({wanted['from']})")
     if check := facts.get("check"):
@@ -85,7 +85,7 @@ def report(arguments: argparse.Namespace) -> int:
     builders = [shared.builder_named(name) for name in arguments.builders]
     tools = {
         "ninja": _or_problem(ninja.executable),
-        "launcher": _or_problem(lambda: " ".join(commands.launcher()) or "none"),
+        "launcher": _or_problem(lambda: " ".join(launcher.command()) or "none"),
         "jobs": _or_problem(lambda: jobs.limit("aten")),
     }
     facts: dict[str, Any] = {

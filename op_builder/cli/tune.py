@@ -43,7 +43,7 @@ def tune(arguments: argparse.Namespace) -> None:
     from op_builder.tuning import heuristic, learn, log, workflow
 
     builder = shared.builder_named(arguments.builder)
-    space = workflow.tuner_of(builder).space
+    space = workflow.space_of(builder)
     path = arguments.log or f"{space.op}.csv"
     if not arguments.no_collect:
         workflow.collect(builder, path)

@@ -38,9 +38,15 @@ def _messages(output: str) -> list[str]:
 
 def _hints(plan: Plan, output: str, text: str) -> Iterator[str]:
     for signature in schema.parse(plan.schemas):
-        name = re.escape(signature.name)
-        if re.search(rf"(undefined|hidden|ambiguat|conflicting|differ only).*\b{name}\(|{name}\(.*isn't defined", text):
-            yield f"The schema of {signature.name} calls for this C++ function:\n  {generate.declaration(signature)}"
+        name = re.escape(signature.function)
+        if re.search(
+            rf"(undefined|hidden|ambiguat|conflicting|differ only).*\b{name}(\[abi:\w+\])?\(|{name}\(.*isn't defined",
+            text,
+        ):
+            forms = [generate.declaration(signature, signature.is_fillable)]
+            if signature.is_fillable:
+                forms.append(f"or, to allocate its results itself:\n  {generate.declaration(signature, False)}")
+            yield f"The schema of {signature.name} calls for this C++ function:\n  " + "\n".join(forms)
     for pattern, package in _PACKAGES.items():
         if re.search(rf"({pattern})'?:? (No such file|file not found)|cannot find ({pattern})", text):
             yield f"Install {package}."

@@ -2,32 +2,31 @@
 
 from __future__ import annotations
 
-import json
 import os
-from contextlib import suppress
 from typing import Any
 
 from op_builder import files, options
 from op_builder.loader import search
-from op_builder.loader.search import Order, Verdict
+from op_builder.loader.search import Verdict
+from op_builder.spec import Spec
+from op_builder.store import cache
 from op_builder.store.request import Request
 
 
 def _times(verdict: Verdict | None, request: Request) -> dict[str, float]:
-    with suppress(OSError, ValueError):
-        if verdict:
-            times = json.loads(files.read(os.path.join(verdict.folder, "times.json")))
-            return {request.plan.path(ref): times[ref] for ref in sorted(times, key=times.get, reverse=True)}
-    return {}
+    times: dict[str, float] = (
+        files.read_json(os.path.join(verdict.folder, "times.json"), {str: float}, {}) if verdict else {}
+    )
+    return {request.plan.path(ref): times[ref] for ref in sorted(times, key=times.__getitem__, reverse=True)}
 
 
-def facts(order: Order) -> dict[str, Any]:
-    request = Request(plan := order.describe(None))
-    judged = list(search.verdicts(order, request, {}))
+def facts(spec: Spec) -> dict[str, Any]:
+    request = Request(plan := spec.plan)
+    judged = list(search.verdicts(spec, request, {}))
     found = next((verdict for verdict in judged if not verdict.refusal), None)
     refused = [verdict for verdict in judged if verdict.refusal]
     if not found:
-        refused += [each for each in search.near_misses(order, request) if each not in refused]
+        refused += [each for each in search.near_misses(spec, request) if each not in refused]
     missing = [plan.path(ref) for ref in plan.sources if not request.digest(ref)]
     if found:
         origin = found.origin
@@ -42,6 +41,7 @@ def facts(order: Order) -> dict[str, Any]:
         "kind": plan.kind,
         "backend": plan.backend,
         "targets": list(plan.targets),
+        "specialization": str(spec.specialization) if spec.specialization else None,
         "from": origin,
         "asks_remote": bool(options.remote_cache and not found and not missing),
         "path": found.entry.library if found and found.entry else None,
@@ -50,14 +50,29 @@ def facts(order: Order) -> dict[str, Any]:
     }
 
 
+def facts_before_a_call(spec: Spec) -> dict[str, Any]:
+    """For an op whose binaries only its calls can name."""
+    unknown = {"from": "each set that specialize() returns, at its first call", "asks_remote": False, "path": None}
+    built = len(files.children(cache.path("ops", spec.base.name)))
+    return {
+        **facts(spec),
+        **unknown,
+        "refused": [],
+        "seconds": {},
+        "tuning": [f"  the cache has {built} of its builds"],
+    }
+
+
 def text(known: dict[str, Any]) -> str:
     source = f"the remote cache, or else {known['from']}" if known["asks_remote"] else known["from"]
     lines = [f"{known['name']}: {known['kind']} op for {known['backend']} {' '.join(known['targets'])}"]
+    if known["specialization"]:
+        lines[0] += f", with {known['specialization']}"
     lines.append(f"comes from {source}" + (f": {known['path']}" if known["path"] else ""))
     lines += [f"  refused {line}" for line in known["refused"]]
-    if not known["path"] and not known["refused"]:
+    if not known["path"] and not known["refused"] and known["from"].startswith(("a compile", "nowhere")):
         lines.append("  it has not been built before")
     if known["seconds"]:
         lines.append("its last build took (objects that were reused are not listed):")
         lines += [f"  {seconds:7.2f} s  {name}" for name, seconds in known["seconds"].items()]
-    return "\n".join([*lines, *known.get("tuning", ())])
+    return "\n".join([*lines, *known.get("tuning", ()), *map(text, known.get("further", ()))])

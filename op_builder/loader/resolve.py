@@ -1,44 +1,76 @@
-"""From an order to a binary on disk, and to a library in this process."""
+"""From a spec to a binary on disk, and to a library in this process."""
 
 from __future__ import annotations
 
 import os
 from collections.abc import Mapping
+from typing import Any
 
 from op_builder import console
-from op_builder.errors import Unavailable
+from op_builder.accelerator import BACKENDS, backend, runtime
+from op_builder.accelerator.base import Accelerator
+from op_builder.errors import OpBuilderError, Unavailable
 from op_builder.loader import process, search
 from op_builder.loader.process import Library
-from op_builder.loader.search import Order, Verdict
-from op_builder.plan import Plan
+from op_builder.loader.search import Verdict
+from op_builder.spec import Spec
 from op_builder.store.manifest import Entry
 from op_builder.store.request import Request
 
 
-def _verdict(order: Order, plan: Plan, failed: Mapping[str, str]) -> tuple[Verdict, Entry]:
-    request = Request(plan)
-    found, refused = search.find(order, request, failed)
+def _verdict(spec: Spec, failed: Mapping[str, str]) -> tuple[Verdict, Entry]:
+    request = Request(plan := spec.plan)
+    found, refused = search.find(spec, request, failed)
     if not found:
-        from op_builder.loader import miss
+        from op_builder.loader import miss  # a hit does without the engines
 
-        found = miss.obtain(order, request, refused, failed)
+        found = miss.obtain(spec, request, refused, failed)
     assert found.entry
     if "dump_ir" in plan.modes:
         console.say(f"the intermediate files of {plan.name!r} are in {found.folder}/ir")
     return found, found.entry
 
 
-def entry(order: Order) -> Entry:
-    return _verdict(order, order.describe(None), {})[1]
+def entry(spec: Spec) -> Entry:
+    return _verdict(spec, {})[1]
 
 
-def library(order: Order, plan: Plan, shares_symbols: bool) -> Library:
+def is_for_other_torch(own: Accelerator) -> bool:
+    """CUDA and ROCm tensors are both of type "cuda", so only torch's build tells whose they are."""
+    rivals = (backend(name) for name in BACKENDS if own.device_suffixes and not own.torch_runtime())
+    return any(rival.device_types[0] == own.device_types[0] and rival.torch_runtime() for rival in rivals)
+
+
+def host_only_error(name: str) -> Unavailable:
+    return Unavailable(f"{name} was built without its device code (host_only). Unset OP_BUILDER_HOST_ONLY to run it.")
+
+
+def torch_namespace(name: str) -> Any:
+    ops = runtime.torch().ops
+    found = getattr(ops, name)
+    if type(found) is not type(ops.aten):
+        raise OpBuilderError(f"torch.ops.{name} is one of torch's own attributes. Choose another NAME or NAMESPACE.")
+    return found
+
+
+def library(spec: Spec, shares_symbols: bool = False) -> Library | None:
+    """Opened after those that it depends on. None for an op without its device code."""
+    plan = spec.plan
+    if is_for_other_torch(backend(plan.backend)):
+        raise Unavailable(
+            f"{plan.name!r} is for {plan.backend}, and torch {runtime.torch_version()} is for other GPUs."
+        )
+    if "host_only" in plan.modes:
+        entry(spec._replace(to_run=False))
+        return None
+    opened = (library(each._replace(takes_shipped=spec.takes_shipped), shares_symbols=True) for each in spec.depends)
+    depends = [each for each in opened if each]
     failed: dict[str, str] = {}
     while True:
-        found, chosen = _verdict(order, plan, failed)
+        found, chosen = _verdict(spec, failed)
         is_shipped = found.origin in (search.PREBUILT, search.BUNDLE)
         try:
-            return process.open_library(chosen, plan, is_shipped, shares_symbols)
+            return process.open_library(chosen, plan, is_shipped, shares_symbols, depends)
         except process.NotOpened as error:
             if is_shipped:
                 failed[chosen.manifest.digest] = f"does not load: {error}"

@@ -4,31 +4,19 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from functools import cache as memoized
 
 from op_builder import files, options
 from op_builder.accelerator.base import Targets
 from op_builder.loader import process
-from op_builder.plan import Plan
 from op_builder.record import Record
+from op_builder.spec import Spec
 from op_builder.store import cache, manifest, match
 from op_builder.store.manifest import Damaged, Entry, Manifest
 from op_builder.store.request import Request
 
 PREBUILT, BUNDLE, CACHE, PROCESS = "prebuilt", "bundle", "cache", "this process"
-
-
-class Order(Record):
-    """What a builder asks of the loader."""
-
-    # The plan, as the builder's hooks describe it now: for these targets, or else for those of this order.
-    describe: Callable[[Targets | None], Plan]
-    # Raises if the op cannot be compiled here.
-    vet: Callable[[], None]
-    # Where its package keeps prebuilt ops.
-    shelf: str | None
-    takes_shipped: bool = True
-    to_run: bool = True
 
 
 class Verdict(Record):
@@ -42,8 +30,8 @@ class Verdict(Record):
         return f"{self.origin} {label}: {self.refusal or 'usable'}"
 
 
-def refusal(order: Order, request: Request, described: Manifest, shipped: bool = False) -> str | None:
-    return match.refusal(described, request, shipped=shipped, rebuildable=options.jit, to_run=order.to_run)
+def refusal(spec: Spec, request: Request, described: Manifest, shipped: bool = False) -> str | None:
+    return match.refusal(described, request, shipped=shipped, rebuildable=options.jit, to_run=spec.to_run)
 
 
 def judge(origin: str, folder: str, decide: Callable[[Manifest], str | None]) -> Verdict:
@@ -57,7 +45,25 @@ def judge(origin: str, folder: str, decide: Callable[[Manifest], str | None]) ->
     return Verdict(origin, folder, entry, reason)
 
 
-def _shipped(order: Order, request: Request, decide: Callable[[Manifest], str | None]) -> list[Verdict]:
+def _shipped_folders(name: str, home: str | None) -> list[tuple[str, str]]:
+    prebuilt = files.children(os.path.join(home, cache.SHELF, name)) if home else []
+    return [
+        *((PREBUILT, at) for at in prebuilt),
+        *((BUNDLE, at) for at in files.children(cache.path("imported", name))),
+    ]
+
+
+def shipped_targets(name: str, backend: str, home: str | None) -> set[Targets]:
+    """What the op's binaries in wheels and bundles were asked to be built for."""
+    found = set()
+    for _, folder in _shipped_folders(name, home):
+        with suppress(Damaged):
+            if (built := manifest.read(folder).manifest).recipe["backend"] == backend:
+                found.add(tuple(built.wanted))
+    return found
+
+
+def _shipped(spec: Spec, request: Request, decide: Callable[[Manifest], str | None]) -> list[Verdict]:
     """Best first: a binary with the targets that were asked for, then the one that fits the devices best."""
     plan, fit = request.plan, request.accelerator.fit
 
@@ -70,43 +76,41 @@ def _shipped(order: Order, request: Request, decide: Callable[[Manifest], str | 
         # Among the refused, the variant with this builder's own parameters has the telling reason.
         return 2 if not verdict.refusal else built.recipe == request.recipe, is_asked, suits
 
-    shelves = [(PREBUILT, order.shelf), (BUNDLE, cache.path("imported"))]
-    found = [judge(origin, f, decide) for origin, at in shelves if at for f in files.children(f"{at}/{plan.name}")]
+    found = [judge(origin, folder, decide) for origin, folder in _shipped_folders(plan.name, spec.home)]
     ours = [each for each in found if not each.entry or each.entry.manifest.recipe["backend"] == plan.backend]
     return sorted(ours, key=merit, reverse=True)
 
 
-def verdicts(order: Order, request: Request, failed: Mapping[str, str]) -> Iterator[Verdict]:
+def verdicts(spec: Spec, request: Request, failed: Mapping[str, str]) -> Iterator[Verdict]:
     """Each candidate in the resolve order. `failed` has the reasons of those that passed, and then did not open."""
     plan = request.plan
 
     @memoized
     def request_for(targets: Targets) -> Request:
-        # A builder's flags may follow its targets, as DeepSpeed's simd_width() does.
-        return Request(order.describe(targets)._replace(targets=plan.targets, target_origin=plan.target_origin))
+        return Request(spec.plan_as_for(targets))
 
     def decide_shipped(built: Manifest) -> str | None:
         if built.recipe["backend"] != plan.backend:
             return "is for another backend"
-        is_alike = built.recipe == request.recipe or tuple(built.wanted) == plan.targets
+        is_alike = built.recipe == request.recipe or tuple(built.wanted) not in spec.others
         asked = request if is_alike else request_for(tuple(built.wanted))
-        return failed.get(built.digest) or refusal(order, asked, built, shipped=True)
+        return failed.get(built.digest) or refusal(spec, asked, built, shipped=True)
 
-    if order.to_run:
+    if spec.to_run:
         for entry, was_shipped in process.opened(plan.name):
-            if not was_shipped and not refusal(order, request, entry.manifest):
+            if not was_shipped and not refusal(spec, request, entry.manifest):
                 yield Verdict(PROCESS, entry.folder, entry, None)
-    if order.takes_shipped:
-        yield from _shipped(order, request, decide_shipped)
+    if spec.takes_shipped:
+        yield from _shipped(spec, request, decide_shipped)
     if all(map(request.digest, plan.sources)):
         for folder in cache.recent_first(files.children(cache.path("ops", plan.name, request.key))):
-            yield judge(CACHE, folder, lambda built: refusal(order, request, built))
+            yield judge(CACHE, folder, lambda built: refusal(spec, request, built))
 
 
-def find(order: Order, request: Request, failed: Mapping[str, str]) -> tuple[Verdict | None, list[Verdict]]:
+def find(spec: Spec, request: Request, failed: Mapping[str, str]) -> tuple[Verdict | None, list[Verdict]]:
     """The first usable binary, and those that were refused before it."""
     refused: list[Verdict] = []
-    for verdict in verdicts(order, request, failed):
+    for verdict in verdicts(spec, request, failed):
         if not verdict.refusal:
             if verdict.origin != PREBUILT:
                 cache.mark_used(verdict.folder)
@@ -115,11 +119,11 @@ def find(order: Order, request: Request, failed: Mapping[str, str]) -> tuple[Ver
     return None, refused
 
 
-def near_misses(order: Order, request: Request, most: int = 5) -> list[Verdict]:
+def near_misses(spec: Spec, request: Request, most: int = 5) -> list[Verdict]:
     """The op's latest builds under other keys, whose refusals say which input has changed since."""
     keys = cache.recent_first(files.children(cache.path("ops", request.plan.name)))[: 4 * most]
     folders = [folder for key in keys for folder in cache.recent_first(files.children(key))[:1]]
-    found = (judge(CACHE, folder, lambda built: refusal(order, request, built)) for folder in folders)
+    found = (judge(CACHE, folder, lambda built: refusal(spec, request, built)) for folder in folders)
     return [v for v in found if v.refusal and v.entry and v.entry.manifest.recipe["backend"] == request.plan.backend][
         :most
     ]

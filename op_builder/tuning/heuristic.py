@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from op_builder.tuning.features import Context
 
 # A number may lie this factor beyond those that the tree was trained on.
-_REACH = 2
+_MARGIN = 2
 
 
 def same_kind_of_hardware(one: Mapping[str, Any], other: Mapping[str, Any]) -> bool:
@@ -24,6 +24,10 @@ def hardware_name(hardware: Mapping[str, Any]) -> str:
 def choices(node: Mapping[str, Any]) -> set[str]:
     """Those that a tree can give."""
     return choices(node["yes"]) | choices(node["no"]) if "feature" in node else {node["choice"]} - {None}
+
+
+def fits(learned: Mapping[str, Any], known_choices: Iterable[str], hardware: Mapping[str, Any]) -> bool:
+    return choices(learned["tree"]) <= set(known_choices) and same_kind_of_hardware(learned["hardware"], hardware)
 
 
 def check(table: Mapping[str, Any]) -> None:
@@ -44,7 +48,9 @@ def predict(table: Mapping[str, Any], context: Context) -> str | None:
     """None where it is unsure: in a leaf without a safe choice, or for a call unlike any that it was trained on."""
     for name, (low, high) in table["ranges"].items():
         value = context.get(name, "")
-        if isinstance(value, str) or not min(low / _REACH, low * _REACH) <= value <= max(high * _REACH, high / _REACH):
+        if isinstance(value, str) or not min(low / _MARGIN, low * _MARGIN) <= value <= max(
+            high * _MARGIN, high / _MARGIN
+        ):
             return None
     if any(str(context.get(name)) not in seen for name, seen in table["categories"].items()):
         return None

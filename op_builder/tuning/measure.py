@@ -2,20 +2,33 @@
 
 from __future__ import annotations
 
+import math
 import statistics
 import time
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 
 from op_builder import options
-from op_builder.binding.autograd import Kernel, tensors_in
 from op_builder.binding.schema import Signature
+from op_builder.live import internals, results
+from op_builder.live.results import Function
+from op_builder.spec import Hook
 
 # Several times any L2. Writing it also keeps the GPU busy while the host queues the timed launch.
 _FLUSH_BYTES = 256 * 2**20
-_TOLERANCES = {torch.float64: 1e-9, torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
+_ALIGNMENT = 512
+_TOLERANCES = {
+    **dict.fromkeys((torch.float64, torch.complex128), 1e-9),
+    **dict.fromkeys((torch.float32, torch.complex64), 1e-4),
+    torch.float16: 4e-3,
+    torch.bfloat16: 3e-2,
+    # One step of the last digit.
+    **dict.fromkeys((torch.float8_e4m3fn, torch.float8_e4m3fnuz), 0.13),
+    **dict.fromkeys((torch.float8_e5m2, torch.float8_e5m2fnuz), 0.26),
+}
 
 
 def median_ms(run: Callable[[], object], device: torch.device, reset: Callable[[], object] = lambda: None) -> float:
@@ -45,41 +58,94 @@ def median_ms(run: Callable[[], object], device: torch.device, reset: Callable[[
     return statistics.median(times[options.bench_warmup :])
 
 
-def _copy(value: Any) -> Any:
-    if isinstance(value, (list, tuple)):
-        return [_copy(item) for item in value]
-    return None if value is None else value.new_empty_strided(value.shape, value.stride()).copy_(value)
+def _span(tensor: torch.Tensor) -> tuple[int, int]:
+    """The bytes of its storage that it can touch."""
+    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    first = int(tensor.storage_offset())
+    return first * tensor.itemsize, (first + last + 1) * tensor.itemsize
+
+
+class _Copies:
+    """Copies of the written tensors' memory. Tensors that shared it share the copy, at the same alignment."""
+
+    def __init__(self, everything: Sequence[torch.Tensor], written: Sequence[torch.Tensor]) -> None:
+        self._pairs: list[tuple[torch.Tensor, torch.Tensor]] = []
+        self._stand_ins: dict[int, torch.Tensor] = {}
+        for tensor in (each for each in written if each.numel() and id(each) not in self._stand_ins):
+            sharing = [each for each in everything if each.numel() and internals.is_alias_of(each, tensor)]
+            start = min(_span(each)[0] for each in sharing) // _ALIGNMENT * _ALIGNMENT
+            memory = tensor.new_empty(0, dtype=torch.uint8).set_(tensor.untyped_storage())
+            original = memory[start : max(_span(each)[1] for each in sharing)]
+            self._pairs.append((copy := original.clone(), original))
+            for each in sharing:
+                layout = each.storage_offset() - start // each.itemsize, each.shape, each.stride()
+                self._stand_ins[id(each)] = each.new_empty(0).set_(copy.untyped_storage(), *layout)
+
+    def of(self, value: Any) -> Any:
+        if isinstance(value, (list, tuple)):
+            return list(map(self.of, value))
+        return self._stand_ins.get(id(value), value) if isinstance(value, torch.Tensor) else value
+
+    def restore(self) -> None:
+        for copy, original in self._pairs:
+            copy.copy_(original)
+
+
+def _comparable(tensor: torch.Tensor) -> torch.Tensor:
+    if tensor.dtype in _TOLERANCES:
+        return tensor.to(torch.promote_types(tensor.dtype, torch.float32) if tensor.itemsize > 1 else torch.float32)
+    return tensor.view(torch.uint8) if tensor.is_floating_point() else tensor
+
+
+def _agrees(found: Any, expected: Any, tolerance: float | None) -> bool:
+    """The tolerance is relative: to each value, and near zero to the mean size of the values."""
+    if isinstance(expected, (list, tuple)):
+        return len(found) == len(expected) and all(map(partial(_agrees, tolerance=tolerance), found, expected))
+    if isinstance(expected, float):
+        return math.isclose(found, expected, rel_tol=_TOLERANCES[torch.float32] if tolerance is None else tolerance)
+    if not isinstance(expected, torch.Tensor) or not isinstance(found, torch.Tensor):
+        return type(found) is type(expected) and bool(found == expected)
+    if found.shape != expected.shape:
+        return False
+    allowed = _TOLERANCES.get(found.dtype, 0) if tolerance is None else tolerance
+    found, expected = _comparable(found), _comparable(expected.to(found.dtype))
+    scale = 1.0
+    if expected.numel() and (expected.is_floating_point() or expected.is_complex()):
+        scale = expected.abs().nan_to_num_(0, 0).mean().item()
+    return torch.allclose(found, expected, rtol=allowed, atol=allowed * scale, equal_nan=True)
 
 
 class Trial:
-    """One call's arguments, followed by its results, as the binary takes them."""
+    """One call, on which each variant is checked and timed."""
 
-    def __init__(self, signature: Signature, values: Sequence[Any], reference: Kernel, tolerance: float | None) -> None:
-        written = [index for index, each in enumerate(signature.native().arguments) if each.mutated]
-        count = len(signature.arguments)
-        self._values = [_copy(value) if index in written else value for index, value in enumerate(values)]
-        self._originals = tensors_in(values[index] for index in written if index < count)
-        self._written = tensors_in(self._values[index] for index in written)
-        self._blanks = tensors_in(values[count:])
-        self._device, self._tolerance = tensors_in(values)[0].device, tolerance
-        self._run_once(reference)
-        self._expected = [tensor.clone() for tensor in self._written]
+    def __init__(
+        self,
+        signature: Signature,
+        values: Sequence[Any],
+        reference: Function,
+        outputs: Hook,
+        tolerance: float | None,
+        device: torch.device,
+    ) -> None:
+        written = results.tensors_in(v for each, v in zip(signature.arguments, values, strict=True) if each.mutated)
+        blanks: Sequence[torch.Tensor] = ()
+        if reference.fills:
+            blanks = results.allocated(signature, results.outputs_of(signature, outputs)(*values), values)
+        self._arguments, self._results = _Copies(results.tensors_in(values), written), _Copies(blanks, blanks)
+        self._values = [*self._arguments.of(values), *self._results.of(blanks)]
+        self._written = [*self._arguments.of(written), *self._results.of(blanks)]
+        self._device, self._tolerance = device, tolerance
+        returned = self._run_once(reference)
+        self._expected = returned, [tensor.clone() for tensor in self._written]
 
-    def _restore(self) -> None:
-        for copy, original in zip(self._written, self._originals, strict=False):
-            copy.copy_(original)
-
-    def _run_once(self, kernel: Kernel) -> None:
+    def _run_once(self, function: Function) -> Any:
         # Results start as outputs() made them, or a variant that writes nothing would pass on the last one's work.
-        for copy, original in zip(self._written, [*self._originals, *self._blanks], strict=True):
-            copy.copy_(original)
-        kernel(*self._values)
+        self._arguments.restore()
+        self._results.restore()
+        return function.into(*self._values)
 
-    def milliseconds(self, kernel: Kernel) -> float:
-        """Raises RuntimeError if the kernel fails or disagrees with the reference."""
-        self._run_once(kernel)
-        for found, expected in zip(self._written, self._expected, strict=True):
-            tolerance = _TOLERANCES.get(found.dtype, 0) if self._tolerance is None else self._tolerance
-            if not torch.allclose(found, expected, rtol=tolerance, atol=tolerance, equal_nan=True):
-                raise RuntimeError(f"it disagrees with the reference by more than {tolerance:g}")
-        return median_ms(lambda: kernel(*self._values), self._device, self._restore)
+    def milliseconds(self, function: Function) -> float:
+        """Raises RuntimeError if the function fails or disagrees with the reference."""
+        if not _agrees((self._run_once(function), self._written), self._expected, self._tolerance):
+            raise RuntimeError("it disagrees with the reference")
+        return median_ms(partial(function.into, *self._values), self._device, self._arguments.restore)

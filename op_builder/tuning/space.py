@@ -2,19 +2,17 @@
 
 from __future__ import annotations
 
-import copy
 import itertools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from op_builder.builders.base import OpBuilder
 from op_builder.errors import OpBuilderError
+from op_builder.spec import Macros
 from op_builder.tuning.features import Derived
 
 if TYPE_CHECKING:
     import torch
 
-Macros = Mapping[str, object]
 MOST_VARIANTS = 4096
 
 
@@ -46,6 +44,11 @@ def choices_in(space: Mapping[str, Iterable[object]] | Iterable[Macros]) -> dict
             f'a tuning space is {{"BLOCK": [64, 128], ...}} or a list of such dicts of single values, with 1 to '
             f"{MOST_VARIANTS} variants."
         )
+    for name in {name for macros in variants for name in macros}:
+        if not (isinstance(name, str) and name.isidentifier() and name.isascii()):
+            raise OpBuilderError(f"{name!r} in a tuning space is not the name of a macro.")
+    if broken := [text for text in map(_name, variants) if not text.isprintable()]:
+        raise OpBuilderError(f"{broken[0]!r} in a tuning space holds a line break or NUL, which no command can.")
     return {_name(macros): dict(macros) for macros in variants}
 
 
@@ -54,14 +57,3 @@ def default_in(choices: Mapping[str, Macros], default: Macros | None) -> str:
     if name not in choices:
         raise OpBuilderError(f"the default {name} is not in the tuning space, which has {'; '.join(choices)}.")
     return name
-
-
-def choice_of(builder: OpBuilder) -> str | None:
-    """None for the author's own builder, which stands for the whole space."""
-    return vars(builder).get("_choice")
-
-
-def variant(builder: OpBuilder, choice: str, namespace: str | None = None) -> OpBuilder:
-    made = copy.copy(builder)
-    vars(made).update(_choice=choice, NAMESPACE=namespace or builder.NAMESPACE)
-    return made

@@ -9,46 +9,52 @@ from contextlib import suppress
 from typing import Any
 
 from op_builder import console, files
-from op_builder.builders import describe
-from op_builder.builders.base import OpBuilder
-from op_builder.plan import OURS
+from op_builder.plan import GENERATED, OURS
+from op_builder.spec import Spec
 from op_builder.store import cache, locks
 from op_builder.store.manifest import Manifest
+from op_builder.store.request import is_secondary, secondary
 from op_builder.tuning import heuristic
 
 FORMAT = 1
 SHIPPED = "tuned"
 
 Table = dict[str, Any]
+_HEAD = {"name": str, "hardware": dict, "backend?": (str, None)}
+_WINNERS = {**_HEAD, "content": str, "winners": {str: {"choice": str, "dropped?": {str: str}, "inputs?": {str: str}}}}
+_HEURISTIC = {**_HEAD, "tree": dict, "choices": [str], "ranges": {str: [float]}, "categories": {str: [str]}}
+
+
+def _own_inputs(built: Manifest) -> dict[str, str]:
+    found = {ref: digest for ref, digest in built.inputs.items() if digest and not is_secondary(ref)}
+    return {ref: digest for ref, digest in found.items() if not ref.startswith((f"{OURS}/", "/"))}
 
 
 def content_of(built: Manifest) -> str:
     """Names an op's code, from its default variant's manifest. That needs no sources."""
-    own = {ref: digest for ref, digest in built.inputs.items() if digest and not ref.startswith((f"{OURS}/", "/"))}
-    return files.key_of(built.recipe, own)
+    return files.key_of(built.recipe, _own_inputs(built))
 
 
-def _check(table: Table) -> None:
-    if not all(isinstance(table[field], kind) for field, kind in (("name", str), ("hardware", dict))):
-        raise ValueError("its name or hardware is of the wrong type")
-    if "tree" in table:
-        heuristic.check(table)
-    elif not isinstance(table["content"], str) or not all(
-        isinstance(w["choice"], str) for w in table["winners"].values()
-    ):
-        raise ValueError("a winner is of the wrong type")
+def further_inputs(variant: Manifest, default: Manifest) -> dict[str, str]:
+    """The files that a variant's winners rest on, beyond those in `content_of` the default."""
+    covered = _own_inputs(default)
+    # The system's own shared libraries differ between machines that a table is meant to serve.
+    ours = (f"{OURS}/", f"{GENERATED}/", *map(secondary, ("/lib", "/usr/lib")))
+    return {ref: d for ref, d in variant.inputs.items() if d and ref not in covered and not ref.startswith(ours)}
 
 
 def _read(path: str) -> Table | None:
     try:
-        table: Table = json.loads(files.read(path))
+        table: Table = files.parse_json(files.read(path), {"format": int})
         if table["format"] != FORMAT:
             console.warn_once(f"{path} has format {table['format']}, and is passed over. Upgrade op-builder to use it.")
             return None
-        _check(table)
+        files.check_shape(table, _HEURISTIC if "tree" in table else _WINNERS)
+        if "tree" in table:
+            heuristic.check(table)
     except OSError:
         return None
-    except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
+    except (files.Damaged, ValueError, KeyError, TypeError) as error:
         fate = "is passed over"
         if path.startswith(cache.path()):
             with suppress(OSError):
@@ -59,13 +65,13 @@ def _read(path: str) -> Table | None:
     return table
 
 
-def read_all(builder: OpBuilder) -> dict[str, Table]:
+def read_all(spec: Spec) -> dict[str, Table]:
     """By path. What was measured here comes before what was imported or shipped."""
-    name, home = describe.name_of(builder), describe.home_of(builder)
+    name, home = spec.base.name, spec.home
     paths = sorted(files.children(cache.path("tuning", name)), key=lambda p: os.path.basename(p).startswith("imported"))
     paths += files.children(os.path.join(home, SHIPPED, name)) if home else []
     tables = {path: _read(path) for path in paths if path.endswith(".json")}
-    backend = builder._accelerator().name
+    backend = spec.base.backend
     return {path: table for path, table in tables.items() if table and table.get("backend") in (backend, None)}
 
 
@@ -73,13 +79,13 @@ def write(path: str, table: Mapping[str, Any]) -> None:
     files.write(path, json.dumps({"format": FORMAT, **table}, indent=1) + "\n")
 
 
-def own_path(builder: OpBuilder, kind: str, *identity: object) -> str:
-    return cache.path("tuning", describe.name_of(builder), f"{kind}-{files.key_of(*identity)}.json")
+def own_path(name: str, kind: str, *identity: object) -> str:
+    return cache.path("tuning", name, f"{kind}-{files.key_of(*identity)}.json")
 
 
-def add_winner(builder: OpBuilder, head: Table, bucket: str, result: Mapping[str, Any]) -> None:
+def add_winner(name: str, head: Table, bucket: str, result: Mapping[str, Any]) -> None:
     """`head` has the table's name, backend, content and hardware."""
-    path = own_path(builder, "winners", head)
+    path = own_path(name, "winners", head)
     try:
         files.cache_folder("tuning")
         with locks.held(files.key_of(path), "storing a winner"):

@@ -4,26 +4,49 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from op_builder import console, files
-from op_builder.builders import describe, serving
+from op_builder.binding import specialization
+from op_builder.builders import describe, specify
 from op_builder.builders.base import OpBuilder, StrPath
 from op_builder.errors import OpBuilderError, Unavailable
+from op_builder.loader import resolve
 from op_builder.tuning import features, tables
 from op_builder.tuning.space import Space
-from op_builder.tuning.tuner import Tuner, device_of
+from op_builder.tuning.tuner import device_of
+
+if TYPE_CHECKING:
+    from op_builder.tuning.policy import Tuned
 
 
-def tuner_of(builder: OpBuilder) -> Tuner:
-    if not isinstance(builder._tuner, Tuner):
+def space_of(builder: OpBuilder) -> Space:
+    if not isinstance(builder._tuning, Space):
         raise OpBuilderError(f"{describe.title(builder)} has no variants. Decorate it with tuning.autotune.")
-    return builder._tuner
+    return builder._tuning
+
+
+def policy_of(builder: OpBuilder, values: tuple[Any, ...]) -> tuple[Tuned, tuple[Any, ...]]:
+    """What would pick a variant for a call, and the call's arguments with their defaults."""
+    from op_builder.builders import kernels  # imports torch
+    from op_builder.live.variants import Variants
+    from op_builder.tuning.policy import Tuned
+
+    space, spec = space_of(builder), specify.spec(builder)
+    op = next(each for each in kernels.load_ops(builder, spec) if each.signature.name == space.op)
+    values, variants = op.signature.values(values, {}), Variants(spec)
+    if spec.hooks.specialize:
+        spec = spec._replace(
+            specialization=specialization.parse(spec.hooks.specialize(space.op, *values), "specialize()")
+        )
+    if not (binary := variants.open(spec)):
+        raise resolve.host_only_error(space.op)
+    return Tuned(op, op.completed(op.providers[builder._BACKEND]), spec, variants, binary), values
 
 
 def _examples(builder: OpBuilder, space: Space) -> tuple[Iterable[Sequence[Any]], int]:
     """The declared calls, and how many they are. They are made twice, since all at once may not fit in memory."""
-    device = device_of(builder)
+    device = device_of(builder._accelerator())
     if not space.examples:
         raise OpBuilderError(f"there are no calls of {space.op} to measure. Give autotune its `examples`.")
     if not device:
@@ -36,27 +59,20 @@ def collect(builder: OpBuilder, log: StrPath, calls: Iterable[Sequence[Any]] | N
 
     >>> tuning.collect(Scale(), "scale.csv", [(torch.randn(2**n, device="cuda"), 2.0) for n in range(8, 28)])
     """
-    from op_builder.binding.autograd import tensors_in
     from op_builder.tuning import log as logs
 
-    tuner = tuner_of(builder)
-    space = tuner.space
+    space = space_of(builder)
     calls, total = _examples(builder, space) if calls is None else (calls := list(calls), len(calls))
-    operator = next(each for each in serving.load_kernels(builder, True) if each.signature.name == space.op)
-    library = serving.open_library(builder)
-    router = library and tuner.router(builder, operator, library.entry.manifest)
-    assert router
     with console.progress(f"measuring {space.op}") as show:
         for done, call in enumerate(calls):
             show(done, total)
-            values = operator.signature.values(tuple(call), {})
+            policy, values = policy_of(builder, tuple(call))
             context = features.context_of(space.features(*values))
-            head = {**router.hardware(tensors_in(values)[0].device), "name": space.op, "choices": list(space.choices)}
+            head = {**policy.hardware(policy.device(values)), "name": space.op, "choices": list(space.choices)}
             metadata = logs.metadata_for({**head, "backend": builder._accelerator().name}, context)
             if not done and os.path.exists(log) and os.path.getsize(log):  # before any time is spent
                 logs.check_alike(os.fspath(log), logs.read(os.fspath(log)).metadata, metadata)
-            results = operator.allocate(values) if operator.signature.results else ()
-            logs.append(os.fspath(log), metadata, context, router.measure([*values, *results], context))
+            logs.append(os.fspath(log), metadata, context, policy.measure(values, context))
 
 
 def train(builder: OpBuilder | None, *logs: StrPath, output: StrPath | None = None) -> dict[str, Any]:
@@ -73,7 +89,7 @@ def train(builder: OpBuilder | None, *logs: StrPath, output: StrPath | None = No
 
     if not logs:
         raise OpBuilderError("train() needs a log. Make one with tuning.collect() or `op-builder tune`.")
-    space = tuner_of(builder).space if builder else None
+    space = space_of(builder) if builder else None
     read = {os.fspath(path): reading.read(os.fspath(path)) for path in logs}
     first = next(iter(read.values())).metadata
     for path, log in read.items():
@@ -91,5 +107,5 @@ def train(builder: OpBuilder | None, *logs: StrPath, output: StrPath | None = No
         tables.write(os.fspath(output), table)
     elif builder:
         files.cache_folder("tuning")
-        tables.write(tables.own_path(builder, "heuristic", head), table)
+        tables.write(tables.own_path(describe.name_of(builder), "heuristic", head), table)
     return table

@@ -91,7 +91,11 @@ class BuildExtension(build_ext):
         os.makedirs(os.path.dirname(destination), exist_ok=True)
         if not (os.path.exists(destination) and os.path.samefile(source, destination)):
             shutil.copy(source, destination)
-        self._written += [destination] * (not self.inplace)
+        self._note_output(destination)
+
+    def _note_output(self, path: str) -> None:
+        if not self.inplace:
+            self._written.append(path)
 
     def _run_ops(self) -> None:
         requested = [builder for builder in self._ops if is_requested(builder)]
@@ -132,7 +136,7 @@ class BuildExtension(build_ext):
             if os.path.exists(path) and not files.read(path).startswith(shim.HEADER.encode()):
                 raise OpBuilderError(f"the absolute_name() {absolute} is taken by {path}. Choose another.")
             files.write(path, shim.text(builder, self._source_folder(home)))
-            self._written += [path] * (not self.inplace)
+            self._note_output(path)
 
     def _tag(self, built: Sequence[manifest.Manifest]) -> None:
         """Name in the wheel's tag only what its binaries are tied to."""

@@ -47,7 +47,7 @@ def text(builder: OpBuilder, folder: str) -> str:
             f"{describe.title(builder)} has both absolute_name() and depends(), and an import cannot load what it "
             "depends on. Drop absolute_name(), and call load()."
         )
-    plans = [order.describe(None) for order in shipping.orders(builder)]
+    plans = [spec.plan for spec in shipping.specs(builder)]
     variants = {plan.targets: _hooks(plan, folder) for plan in plans}
     first = plans[0]
     lines = [

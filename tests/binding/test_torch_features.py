@@ -5,7 +5,6 @@ import torch
 from torch._dynamo.testing import CompileCounter
 
 import op_builder
-from op_builder.binding import native
 from tests.support import kernel_op, needs_stable_abi
 
 pytestmark = [pytest.mark.core, needs_stable_abi]
@@ -28,13 +27,8 @@ def ops():
     return make()
 
 
-@pytest.fixture(params=["in the binding", "in Python"])
-def guarded(request, monkeypatch):
-    """The second is how a torch without the two C++ functions is served."""
-    assert native.guards_gradients()
-    if request.param == "in Python":
-        monkeypatch.setattr(native, "AUTOGRAD_SYMBOLS", ("no_such_symbol",))
-        monkeypatch.setitem(globals(), "SOURCE", SOURCE + "int another_library;")
+@pytest.fixture
+def guarded(way):
     return make()
 
 

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 import op_builder
 from op_builder import CompileError, OpBuilderError, options
 from op_builder.binding import generate, schema
+from op_builder.builders import specify
 from op_builder.store.request import REVISION
 from tests.support import kernel_op, needs_stable_abi
 
@@ -135,8 +136,11 @@ def test_wrong_dtypes_and_layouts_are_named(ops):
 
 
 def test_outputs_that_are_missing_are_named():
+    source, text = "void f(TensorView, TensorView) {}", "f(Tensor x) -> Tensor"
     with pytest.raises(OpBuilderError, match=r"outputs\('f', ...\) must return as many tensors; it returned NoneType"):
-        op_builder.lazy(kernel_op("", "f(Tensor x) -> Tensor")).f(torch.ones(1))
+        op_builder.lazy(kernel_op(source, text, outputs=lambda self, op, x: None)).f(torch.ones(1))
+    with pytest.raises(OpBuilderError, match=r"has no outputs\(\).*or have the function return op_builder::Tensor"):
+        op_builder.lazy(kernel_op(source, text)).f(torch.ones(1))
 
 
 @pytest.mark.parametrize(
@@ -153,14 +157,12 @@ def test_a_function_that_disagrees_with_its_schema_fails_the_build(definition):
     ("text", "problem"),
     [
         ("f(Tensor x", "A schema looks like"),
-        ("f(Tensor x, str s) -> ()", "s has type str"),
-        ("f(Tensor x, Scalar s) -> ()", "s has type"),
-        ("f(Tensor x, ScalarType s) -> ()", "s has type"),
-        ("f(Tensor x) -> int", r"returns \(\) or new tensors"),
+        ("f(Tensor x, Generator? g) -> ()", "g has type.*Generator.*stable op"),
+        ("f(__torch__.torch.classes.my.Queue q) -> ()", "custom class.*stable op"),
+        ("f(Tensor x) -> Dict(str, int)", "a result has type"),
+        ("f(Tensor(a!) x) -> Tensor(b!)", "the one argument that has that mark"),
         ("f(Tensor(a) x) -> Tensor(a)", "alias mark"),
         ("ns::f(Tensor x) -> ()", "plain name"),
-        ("f.out(Tensor x) -> ()", "no overloads"),
-        ("f(int n) -> Tensor", "needs a tensor argument"),
         ("f(Tensor x, Tensor x) -> ()", "one name"),
     ],
 )
@@ -169,24 +171,26 @@ def test_a_bad_schema_is_named(text, problem):
         kernel_op("", text).load()
 
 
+WRAPPERS = st.sampled_from(["", "?", "[", "?[", "[?", "[["])
+
+
 @given(
-    st.lists(st.tuples(st.sampled_from(list(schema.TYPES)), st.booleans()), max_size=6),
-    st.integers(0, 3),
+    st.lists(st.tuples(st.sampled_from(list(schema.BASES)), WRAPPERS, st.booleans()), max_size=6),
+    st.lists(st.tuples(st.sampled_from(list(schema.BASES)), WRAPPERS), max_size=3),
     st.integers(1, 7),
+    st.text("a\\\"' =,)\n", max_size=4),
 )
-def test_a_signature_survives_being_written_and_parsed(kinds, results, positional):
-    kinds = [("Tensor", False), *kinds]
+def test_a_signature_survives_being_written_and_parsed(kinds, results, positional, text):
     arguments = [
-        schema.Argument(f"x{i}", kind, mutated and "Tensor" in kind, i >= positional)
-        for i, (kind, mutated) in enumerate(kinds)
+        schema.Argument(f"x{i}", base, wrappers, mutated and base == "Tensor" and len(wrappers) < 2, i >= positional)
+        for i, (base, wrappers, mutated) in enumerate(kinds)
     ]
-    signature = schema.Signature("f", tuple(arguments), results)
+    arguments.append(schema.Argument("text", "str", keyword_only=True, has_default=True, default=text))
+    signature = schema.Signature("f", tuple(arguments), tuple(schema.Argument("", *each) for each in results))
     assert schema.parse([signature.schema()]) == [signature]
 
 
 def test_the_revision_is_raised_with_the_generated_code():
     """Cached binaries are told apart by REVISION. If this fails, raise it, and put the new pair here."""
-    assert (REVISION, op_builder.files.key_of(generate.sources(schema.parse(SCHEMAS)))) == (
-        1,
-        "69047e47a053293df1788690",
-    )
+    plan = specify.spec(kernel_op(SOURCE, *SCHEMAS)).plan
+    assert (REVISION, op_builder.files.key_of(generate.for_plan(plan))) == (2, "32d3594770bef40d1856fa9f")

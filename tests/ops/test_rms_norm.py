@@ -2,9 +2,10 @@ import pytest
 import torch
 
 from op_builder import options
-from op_builder.builders import serving
+from op_builder.binding import schema
+from op_builder.builders import specify
+from op_builder.live.variants import Variants
 from op_builder.ops import bundled, normalization, rms_norm
-from op_builder.tuning.space import variant
 
 TOLERANCES = {torch.float32: 2e-5, torch.float16: 2e-3, torch.bfloat16: 1.6e-2}
 
@@ -70,11 +71,12 @@ def test_every_variant_is_right_and_it_tunes_only_when_asked(device, capsys):
     assert "tuning rms_norm" in capsys.readouterr().err
     name = {"_cuda": "cuda", "_sycl": "xpu"}.get(options.name_suffix, "cpu")
     builder = next(each for each in bundled.BUILDERS if ("rms_norm", name) == (each.NAME, each._BACKEND))
-    for choice in builder._tuner.space.choices:
-        (operator,) = serving.load_kernels(variant(builder, choice, "each_variant"), takes_shipped=False)
+    spec, (signature,) = specify.spec(builder), schema.parse(builder.schemas())
+    for macros in spec.tuning.choices.values():
+        function = Variants(spec).open(spec._replace(choice=macros)).function(signature)
         for shape in ((37, 128), (5, 1001), (3, 40_000)):
             x, weight = (torch.randn(size, device=device).bfloat16() for size in (shape, shape[-1]))
-            operator.call_native(x, weight, 1e-6, out := torch.full_like(x, torch.nan))
+            function.into(x, weight, 1e-6, out := torch.full_like(x, torch.nan))
             assert_close(out, reference(x.double(), weight.double()))
 
 

@@ -1,7 +1,9 @@
 // Element types, and calling a generic lambda with the C++ type of a dtype.
 #pragma once
 
+#include <op_builder/complex.h>
 #include <op_builder/error.h>
+#include <op_builder/float8.h>
 #include <op_builder/half.h>
 
 // The vendors' own types work with data<T>() too. Their headers are slow, so including them is left to the
@@ -9,17 +11,20 @@
 struct __half;
 struct __nv_bfloat16;
 struct __hip_bfloat16;
+struct __nv_fp8_e4m3;
+struct __nv_fp8_e5m2;
 
 namespace op_builder {
 
-// Each dtype's name here, and in torch.
+// Each dtype's name here, and in torch. Binaries pass these numbers to each other, so new ones go last.
 // clang-format off
 #define OP_BUILDER_DTYPES(X) \
   X(Bool, bool) X(UInt8, uint8) X(Int8, int8) X(Int16, int16) \
   X(Int32, int32) X(Int64, int64) X(UInt16, uint16) X(UInt32, uint32) \
   X(UInt64, uint64) X(Float16, float16) X(BFloat16, bfloat16) X(Float32, float32) \
   X(Float64, float64) X(Complex64, complex64) X(Complex128, complex128) X(Float8E4M3, float8_e4m3fn) \
-  X(Float8E5M2, float8_e5m2)
+  X(Float8E5M2, float8_e5m2) X(Float8E4M3FNUZ, float8_e4m3fnuz) X(Float8E5M2FNUZ, float8_e5m2fnuz) \
+  X(Float8E8M0, float8_e8m0fnu) X(Float4E2M1x2, float4_e2m1fn_x2) X(Complex32, complex32)
 // clang-format on
 
 enum class DType : int32_t {
@@ -36,15 +41,18 @@ inline const char* name_of(DType dtype) {
   return names[static_cast<int32_t>(dtype)];
 }
 
-// Specialise this to use a type of your own with data<T>() and dispatch().
-template <class T>
-struct DTypeOf;
-template <class T>
-struct DTypeOf<const T> : DTypeOf<T> {};
+namespace detail {
+
+#define OP_BUILDER_COUNT(ours, theirs) +1
+constexpr int32_t kDTypeCount = 1 OP_BUILDER_DTYPES(OP_BUILDER_COUNT);
+#undef OP_BUILDER_COUNT
+
+template <class Element>
+struct KnownDType;
 
 #define OP_BUILDER_DTYPE_OF(type, dtype)         \
   template <>                                    \
-  struct DTypeOf<type> {                         \
+  struct KnownDType<type> {                      \
     static constexpr DType value = DType::dtype; \
   }
 OP_BUILDER_DTYPE_OF(bool, Bool);
@@ -63,7 +71,26 @@ OP_BUILDER_DTYPE_OF(::__nv_bfloat16, BFloat16);
 OP_BUILDER_DTYPE_OF(::__hip_bfloat16, BFloat16);
 OP_BUILDER_DTYPE_OF(float, Float32);
 OP_BUILDER_DTYPE_OF(double, Float64);
+OP_BUILDER_DTYPE_OF(complex32, Complex32);
+OP_BUILDER_DTYPE_OF(complex64, Complex64);
+OP_BUILDER_DTYPE_OF(complex128, Complex128);
+OP_BUILDER_DTYPE_OF(float8_e4m3fn, Float8E4M3);
+OP_BUILDER_DTYPE_OF(::__nv_fp8_e4m3, Float8E4M3);
+OP_BUILDER_DTYPE_OF(float8_e5m2, Float8E5M2);
+OP_BUILDER_DTYPE_OF(::__nv_fp8_e5m2, Float8E5M2);
+OP_BUILDER_DTYPE_OF(float8_e4m3fnuz, Float8E4M3FNUZ);
+OP_BUILDER_DTYPE_OF(float8_e5m2fnuz, Float8E5M2FNUZ);
+OP_BUILDER_DTYPE_OF(float8_e8m0fnu, Float8E8M0);
+OP_BUILDER_DTYPE_OF(float4_e2m1fn_x2, Float4E2M1x2);
 #undef OP_BUILDER_DTYPE_OF
+
+}  // namespace detail
+
+// Specialise this to use a type of your own with data<T>() and dispatch().
+template <class Element>
+struct DTypeOf : detail::KnownDType<Element> {};
+template <class Element>
+struct DTypeOf<const Element> : DTypeOf<Element> {};
 
 // Calls body(T{}) for the T among Types that is `dtype`, and raises if there is none.
 //

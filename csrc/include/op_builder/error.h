@@ -19,7 +19,7 @@
 
 namespace op_builder {
 
-// Its message is made of text, numbers, dtypes, shapes, and anything with a c_str().
+// Its message is made of text, numbers, dtypes, shapes, string views, and anything with a c_str().
 class Error : public std::exception {
  public:
   template <class... Parts>
@@ -33,16 +33,17 @@ class Error : public std::exception {
   const char* what() const noexcept override { return text_ ? text_ : ""; }
 
  private:
-  void add(const char* part) {
-    const size_t added = __builtin_strlen(part);
+  void add(const char* part) { append(part, __builtin_strlen(part)); }
+  void append(const char* part, size_t added) {
     if (void* grown = __builtin_realloc(text_, length_ + added + 1)) {
       text_ = static_cast<char*>(grown);
-      __builtin_memcpy(text_ + length_, part, added + 1);
+      __builtin_memcpy(text_ + length_, part, added);
       length_ += added;
+      text_[length_] = 0;
     }
   }
-  template <class T>
-  void print(const char* format, T value) {
+  template <class Part>
+  void print(const char* format, Part value) {
     char digits[32];
     __builtin_snprintf(digits, sizeof digits, format, value);
     add(digits);
@@ -56,18 +57,22 @@ class Error : public std::exception {
   void add(long long value) { print("%lld", value); }
   void add(unsigned long long value) { print("%llu", value); }
   void add(double value) { print("%g", value); }
-  template <class T>
-  auto add(const T& text) -> decltype(void(text.c_str())) {
+  template <class Part>
+  auto add(const Part& text) -> decltype(void(text.c_str())) {
     add(text.c_str());
   }
-  template <class T>
-  auto add(const T& named) -> decltype(void(name_of(named))) {
+  template <class Part>
+  auto add(const Part& view) -> decltype(void(Part(view).remove_prefix(0))) {
+    append(view.data(), view.size());
+  }
+  template <class Part>
+  auto add(const Part& named) -> decltype(void(name_of(named))) {
     add(name_of(named));
   }
-  template <class T>
-  auto add(const T& list) -> decltype(void(typename T::is_span())) {
+  template <class Part>
+  auto add(const Part& list) -> decltype(void(typename Part::is_span())) {
     add("[");
-    for (int64_t i = 0; i < list.size(); ++i) add(i ? ", " : ""), add(list[i]);
+    for (int64_t at = 0; at < list.size(); ++at) add(at ? ", " : ""), add(list[at]);
     add("]");
   }
 

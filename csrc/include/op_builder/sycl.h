@@ -27,10 +27,14 @@ inline sycl::queue& cpu_queue() {
 
 // torch's current queue for an XPU tensor. For a CPU tensor, a queue on the CPU device that the op waits for.
 inline sycl::queue& stream(const TensorView& tensor) {
-  detail::Launch& launch = launch_of(tensor);
-  if (!tensor.is_cpu()) return *static_cast<sycl::queue*>(launch.stream);
+  if (!tensor.is_cpu()) return *static_cast<sycl::queue*>(detail::stream_of(tensor));
   sycl::queue& queue = detail::cpu_queue();
-  launch.finish = [] { detail::cpu_queue().wait_and_throw(); };
+  // An argument may be another library's, whose binding must wait too.
+  if (detail::Launch* launch = launch_of(tensor))
+    launch->finish = [] { detail::cpu_queue().wait_and_throw(); };
+  detail::shim.wait_for_host_queue = [](bool reports) {
+    reports ? detail::cpu_queue().wait_and_throw() : detail::cpu_queue().wait();
+  };
   return queue;
 }
 

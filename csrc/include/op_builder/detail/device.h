@@ -1,7 +1,7 @@
 // What a binding does differently on each backend.
 #pragma once
 
-#include <op_builder/detail/shim.h>
+#include <op_builder/tensor.h>
 
 #if defined(OP_BUILDER_CUDA)
 extern "C" int cudaGetLastError();
@@ -12,6 +12,15 @@ extern "C" const char* hipGetErrorString(int);
 #endif
 
 namespace op_builder::detail {
+
+// torch's name for the back end's devices.
+#if defined(OP_BUILDER_SYCL)
+constexpr const char* kGpuType = "xpu";
+#elif defined(OP_BUILDER_CUDA) || defined(OP_BUILDER_ROCM)
+constexpr const char* kGpuType = "cuda";
+#else
+constexpr const char* kGpuType = "none";
+#endif
 
 // The error of a launch since the last time that this was asked, or null.
 inline const char* take_launch_error() {
@@ -24,12 +33,18 @@ inline const char* take_launch_error() {
 }
 
 // Call this with the device's guard in place. Under ROCm, torch's "cuda" functions give HIP streams.
-inline bool current_stream([[maybe_unused]] int32_t device, void** stream) {
+void* stream_on(int32_t device) {
+  void* stream = nullptr;
+  if (device < 0) return stream;
 #if defined(OP_BUILDER_SYCL)
-  return shim.aoti_torch_get_current_sycl_queue && !shim.aoti_torch_get_current_sycl_queue(stream);
+  const bool found =
+      shim.aoti_torch_get_current_sycl_queue && !shim.aoti_torch_get_current_sycl_queue(&stream);
 #else
-  return shim.aoti_torch_get_current_cuda_stream && !shim.aoti_torch_get_current_cuda_stream(device, stream);
+  const bool found =
+      shim.aoti_torch_get_current_cuda_stream && !shim.aoti_torch_get_current_cuda_stream(device, &stream);
 #endif
+  if (!found) throw Error("torch gave no stream for the GPU");
+  return stream;
 }
 
 }  // namespace op_builder::detail

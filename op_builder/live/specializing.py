@@ -1,0 +1,55 @@
+"""The router's policy for `specialize`: a binary for each set of macros, built at its first call."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable
+from functools import partial
+from typing import Any
+
+from op_builder.binding import specialization
+from op_builder.errors import OpBuilderError
+from op_builder.live.direct import Kernel
+from op_builder.spec import Spec, Specialization
+
+# Beyond those that specializations() lists.
+MOST_SETS = 128
+
+
+class Specializing:
+    def __init__(self, spec: Spec, op: str, kernel_of: Callable[[Spec], Kernel]) -> None:
+        assert spec.hooks.specialize
+        self._spec, self._op, self._kernel_of = spec, op, kernel_of
+        self._specialize = partial(spec.hooks.specialize, op)
+        self._kernels: dict[Specialization, Kernel] = {}
+
+    def key(self, values: tuple[Any, ...]) -> Hashable:
+        macros = self._specialize(*values)
+        try:
+            found = macros.values()
+        except AttributeError:
+            return None
+        # 1 equals 1.0 in Python, but not in C++.
+        return (*macros, *found, *map(type, found))
+
+    def decide(self, values: tuple[Any, ...]) -> tuple[Kernel, bool]:
+        returned = self._specialize(*values)
+        wanted = specialization.parse({} if returned is None else returned, f"specialize({self._op!r}, ...)")
+        if wanted not in self._kernels:
+            self._check_room(wanted)
+            self._kernels[wanted] = self._kernel_of(self._spec._replace(specialization=wanted))
+        # The table cannot tell 0.0 from -0.0, nor None from whatever else is no mapping.
+        is_plain = returned is not None and not any(text in ("0.0", "-0.0") for _, text in wanted.macros)
+        return self._kernels[wanted], is_plain
+
+    def _check_room(self, wanted: Specialization) -> None:
+        unlisted = [each for each in [*self._kernels, wanted] if each not in self._spec.specializations]
+        if wanted not in unlisted or len(unlisted) <= MOST_SETS:
+            return
+        pairs = {pair for each in unlisted for pair in (*each.macros, *each.types)}
+        names = [name for name, _ in pairs]
+        busiest = max(sorted(set(names)), key=names.count)
+        raise OpBuilderError(
+            f"specialize() has asked for {MOST_SETS} binaries of {self._op}, which is the limit, and now for another "
+            f"({wanted}). {busiest} has had {names.count(busiest)} values: round it up to a few, pass it as an "
+            "argument, or list the sets in specializations()."
+        )

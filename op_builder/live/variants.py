@@ -1,0 +1,65 @@
+"""The binaries of one load. Tuning and `specialize` open some long after it, and all must be of the same sources."""
+
+from __future__ import annotations
+
+import time
+
+from op_builder import files
+from op_builder.errors import OpBuilderError
+from op_builder.live.binary import Binary
+from op_builder.loader import resolve
+from op_builder.plan import GENERATED, OURS
+from op_builder.spec import Spec
+from op_builder.store.request import Request
+
+
+class Outdated(OpBuilderError):
+    """A binary is needed whose sources have been edited since the op was loaded."""
+
+
+class Variants:
+    def __init__(self, spec: Spec) -> None:
+        self._name, self._loaded_ns = spec.base.name, time.time_ns()
+        # The digest of each input so far, by ref.
+        self._pinned: dict[str, str | None] = {}
+        self._has_started = bool(spec.hooks.specialize)
+        if self._has_started:  # such a load opens no binary, so nothing else would read the sources
+            request = Request(spec.base)
+            self._pinned = {ref: digest for ref in spec.base.sources if (digest := request.digest(ref))}
+
+    def _outdated(self, path: str) -> Outdated:
+        return Outdated(
+            f"{self._name!r} needs another binary, but {path} has changed since the op was loaded. Call load() or "
+            "lazy() again to move all of it to the new sources."
+        )
+
+    def check_unedited(self, spec: Spec) -> None:
+        """Spares a compile whose result would be refused."""
+        request = Request(spec.plan)
+        for ref, digest in list(self._pinned.items()):
+            if not ref.startswith("/") and request.digest(ref) not in (digest, None):
+                raise self._outdated(request.plan.path(ref))
+
+    def _pin(self, spec: Spec, binary: Binary) -> None:
+        plan, is_local = spec.plan, binary.is_local
+        # A shipped binary names files of the machine that built it.
+        foreign = (f"{OURS}/", f"{GENERATED}/") if is_local else (f"{OURS}/", f"{GENERATED}/", "/")
+        inputs = {ref: digest for ref, digest in binary.manifest.inputs.items() if not ref.startswith(foreign)}
+        for ref, digest in inputs.items() if self._has_started else ():
+            stamp = files.stamp(plan.path(ref)) if is_local and ref not in self._pinned else None
+            if self._pinned.get(ref, digest) != digest or (stamp and digest and stamp[1] > self._loaded_ns):
+                raise self._outdated(plan.path(ref))
+        self._pinned.update(inputs)
+        self._has_started = True
+
+    def open(self, spec: Spec) -> Binary | None:
+        """None for an op without its device code."""
+        if self._pinned:
+            self.check_unedited(spec)
+        library = resolve.library(spec)
+        if library is None:
+            return None
+        binary = Binary(library)
+        if spec.tuning or spec.hooks.specialize:
+            self._pin(spec, binary)
+        return binary

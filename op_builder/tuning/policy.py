@@ -1,0 +1,188 @@
+"""The router's policy for a tuned op: a stored winner, else the heuristic's choice, else the default."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Hashable, Mapping
+from functools import partial
+from typing import Any
+
+import torch
+
+from op_builder import console, files, options
+from op_builder.accelerator import backend
+from op_builder.errors import CompileError, OpBuilderError, Unavailable
+from op_builder.live import internals, results
+from op_builder.live.binary import Binary
+from op_builder.live.direct import Kernel
+from op_builder.live.op import Op
+from op_builder.live.variants import Outdated, Variants
+from op_builder.loader import resolve
+from op_builder.spec import Hooks, Spec
+from op_builder.store import locks
+from op_builder.tuning import features, heuristic, tables
+from op_builder.tuning.features import Context
+from op_builder.tuning.space import Space
+
+WINNER, HEURISTIC, DEFAULT = "stored winner", "learned heuristic", "default"
+# A stored winner whose own inputs have changed since it was checked.
+UNCHECKED = "default, until an edited winner is checked"
+
+
+def _is_recording(device: torch.device) -> bool:
+    """Whether the call is being traced or captured, which measuring would become part of."""
+    is_capturing = getattr(torch.get_device_module(device), "is_current_stream_capturing", lambda: False)
+    return bool(torch.compiler.is_compiling() or internals.is_fx_tracing() or is_capturing())
+
+
+class Tuned:
+    def __init__(self, op: Op, hooks: Hooks, spec: Spec, variants: Variants, default: Binary) -> None:
+        self.space: Space = spec.tuning
+        self._op, self._hooks, self._spec, self._variants = op, hooks, spec, variants
+        self._content, self._features = tables.content_of(default.manifest), self.space.features
+        plain = (
+            i
+            for i, each in enumerate(op.signature.arguments)
+            if each.holds_tensors and not each.wrappers and not each.on_host
+        )
+        self._tensor = next(plain, None)
+        self._default = default
+        self._binaries: dict[str, Binary | OpBuilderError] = {self.space.default: default}
+        self._kernels: dict[str, Kernel] = {}
+        self._measured: dict[tuple[torch.device, str], str] = {}
+        self._tables = tables.read_all(spec)
+
+    def key(self, values: tuple[Any, ...]) -> Hashable:
+        device = self.device(values) if self._tensor is None else values[self._tensor].get_device()
+        return (options._changes, device, *self._features(*values).values())
+
+    def device(self, values: tuple[Any, ...]) -> torch.device:
+        devices = [each.device for each in results.tensors_in(values)] or [
+            v for v in values if isinstance(v, torch.device)
+        ]
+        return next((each for each in devices if each.type != "cpu"), torch.device("cpu"))
+
+    def hardware(self, device: torch.device) -> dict[str, Any]:
+        return backend(self._spec.base.backend).hardware(device)
+
+    def decide(self, values: tuple[Any, ...]) -> tuple[Kernel, bool]:
+        context, device = features.context_of(self._features(*values)), self.device(values)
+        bucket, (choice, origin) = features.bucket(context), self.known(context, device)
+        unasked = origin == UNCHECKED or (origin == DEFAULT and self.space.automatic)
+        measures = origin != WINNER and (unasked if options.autotune is None else options.autotune)
+        is_final = not (measures and _is_recording(device))
+        if measures and is_final:
+            choice, origin = self._measure_once(values, context, device)
+        name = f"{bucket} with {self._spec.specialization}" if self._spec.specialization else bucket
+        self._op.decisions[name] = f"{origin}: {choice}"
+        return self._kernel(choice), is_final
+
+    def _measure_once(self, values: tuple[Any, ...], context: Context, device: torch.device) -> tuple[str, str]:
+        with locks.held(files.key_of(self._content, features.bucket(context)), f"tuning {self.space.op}"):
+            self._tables = tables.read_all(self._spec)  # another process may have measured it meanwhile
+            if self.known(context, device)[1] != WINNER:
+                try:
+                    self._variants.check_unedited(self._spec)
+                    console.say(f"tuning {self.space.op} for {features.bucket(context)}")
+                    self.measure(values, context)
+                except Outdated as error:
+                    console.warn_once(f"{self.space.op} is not tuned: {error}")
+        return self.known(context, device)
+
+    def known(self, context: Context, device: torch.device) -> tuple[str, str]:
+        """The choice without measuring, and where it comes from."""
+        space, bucket = self.space, features.bucket(context)
+        if (device, bucket) in self._measured:
+            return self._measured[device, bucket], WINNER
+        own = [table for table in self._tables.values() if table["name"] == space.op]
+        here = self.hardware(device) if own else {}
+        stored = [t["winners"].get(bucket) for t in own if t.get("content") == self._content and t["hardware"] == here]
+        winners = [winner for winner in stored if winner and winner["choice"] in space.choices]
+        if winner := next(filter(self._is_as_checked, winners), None):
+            return winner["choice"], WINNER
+        if winners:
+            return space.default, UNCHECKED
+        learned = [table for table in own if "tree" in table and heuristic.fits(table, space.choices, here)]
+        if learned:
+            context = features.extended(context, space.derived)
+            applies = not space.precondition or space.precondition(context)
+            if applies and (choice := heuristic.predict(learned[0], context)):
+                return choice, HEURISTIC
+        return space.default, DEFAULT
+
+    def _is_as_checked(self, winner: Mapping[str, Any]) -> bool:
+        """A table is named after the default's inputs, and another variant may read further files."""
+        binary = self._binary(winner["choice"])
+        if isinstance(binary, OpBuilderError):
+            return True  # the default serves, with a warning that says why
+        further = tables.further_inputs(binary.manifest, self._default.manifest)
+        if "inputs" in winner:
+            return bool(winner["inputs"] == further)
+        # A table without that field holds if the variant reads what the default does, or was shipped with it.
+        return further.keys() <= self._default.manifest.inputs.keys() or not binary.is_local
+
+    def _variant(self, choice: str) -> Spec:
+        return self._spec._replace(choice=self.space.choices[choice])
+
+    def _binary(self, choice: str) -> Binary | OpBuilderError:
+        if choice not in self._binaries:
+            try:
+                self._binaries[choice] = self._variants.open(self._variant(choice)) or self._default
+            except (Unavailable, CompileError, Outdated) as error:
+                self._binaries[choice] = error
+        return self._binaries[choice]
+
+    def _kernel(self, choice: str) -> Kernel:
+        if choice not in self._kernels:
+            binary, signature = self._binary(choice), self._op.signature
+            if isinstance(binary, OpBuilderError):
+                console.warn_once(f"{self.space.op} uses its default in place of {choice}: {binary}")
+                binary = self._default
+            self._kernels[choice] = results.kernel_of(signature, binary.function(signature), self._hooks.outputs)
+        return self._kernels[choice]
+
+    def _build_all(self) -> None:
+        from op_builder.loader import parallel  # brings the engines
+
+        missing = [choice for choice in self.space.choices if choice not in self._binaries]
+        tasks = [partial(resolve.entry, self._variant(choice)._replace(to_run=False)) for choice in missing]
+        for choice, future in zip(missing, parallel.run_all(f"building {self.space.op}", tasks), strict=True):
+            try:
+                future.result()
+            except (Unavailable, CompileError) as error:
+                self._binaries[choice] = error
+        for choice in self.space.choices:
+            if isinstance(found := self._binary(choice), Outdated):
+                raise found
+
+    def measure(self, values: tuple[Any, ...], context: Context) -> Mapping[str, float]:
+        """Time every variant and store the winner. A dropped variant's time is infinite."""
+        from op_builder.tuning.measure import Trial
+
+        self._build_all()
+        space, signature, device = self.space, self._op.signature, self.device(values)
+        reference = self._default.function(signature)
+        if space.reference:
+            reference = results.python_function(signature, space.reference, reference.fills)
+        times, dropped = dict.fromkeys(space.choices, math.inf), {}
+        with torch.no_grad():
+            trial = Trial(signature, values, reference, self._hooks.outputs, space.tolerance, device)
+            for choice in space.choices:
+                try:
+                    if isinstance(binary := self._binary(choice), OpBuilderError):
+                        raise binary
+                    times[choice] = trial.milliseconds(binary.function(signature))
+                except RuntimeError as error:
+                    dropped[choice] = str(error).partition("\n")[0]
+        if len(dropped) == len(times):
+            reasons = "".join(f"\n  {choice}: {reason}" for choice, reason in dropped.items())
+            raise OpBuilderError(f"no variant of {space.op} works for {context}:{reasons}")
+        best, bucket = min(times, key=times.__getitem__), features.bucket(context)
+        winner = self._binaries[best]
+        assert isinstance(winner, Binary)
+        self._measured[device, bucket] = best
+        head = {"name": space.op, "backend": self._spec.base.backend, "content": self._content}
+        inputs = tables.further_inputs(winner.manifest, self._default.manifest)
+        result = {"choice": best, "milliseconds": times[best], "dropped": dropped, "inputs": inputs}
+        tables.add_winner(self._spec.base.name, {**head, "hardware": self.hardware(device)}, bucket, result)
+        return times
