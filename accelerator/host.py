@@ -28,8 +28,6 @@ PROGRAM_VARIABLES = ("COMPILER_PATH", "GCC_EXEC_PREFIX")
 _POSING = ("ccache", "sccache", "distcc", "icecc")
 # Variables that would contradict what a build tells ccache.
 _CCACHE_MODES = ("CCACHE_DIRECT", "CCACHE_DEPEND", "CCACHE_NODISABLE")
-# Where SIGCHLD is ignored, Python takes every status for 0. So a shell prints it.
-_WITH_STATUS = '"$@"; printf "\\n%s" $? >&2'
 _PROBE_SECONDS = 60
 
 
@@ -104,23 +102,17 @@ def environment() -> dict[str, str]:
 
 def ask(command: Sequence[str], *, without: Sequence[str] = (), folder: str | None = None) -> str:
     """Run a quick tool `without` some variables, and return all that it printed."""
-    import subprocess
+    from op_builder.accelerator import processes
 
     variables = {name: value for name, value in environment().items() if name not in without}
+    moved = ["/bin/sh", "-c", 'cd "$0" && exec "$@"', folder] if folder else []
     try:
-        done = subprocess.run(
-            ["/bin/sh", "-c", _WITH_STATUS, "op-builder", *command],
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            cwd=folder,
-            env=variables,
-            timeout=_PROBE_SECONDS,
-        )
-    except (OSError, subprocess.TimeoutExpired) as error:
+        status, printed = processes.run([*moved, *command], variables, _PROBE_SECONDS)
+    except OSError as error:
         raise Unavailable(f"`{shlex.join(command)}` did not run: {error}") from None
-    output, _, status = os.fsdecode(done.stdout + done.stderr).rpartition("\n")
-    if status != "0":
-        outcome = "did not run" if status in ("126", "127") else f"failed with status {status}"
+    output = os.fsdecode(printed)
+    if status:
+        outcome = "did not run" if status in (126, 127) else f"failed with status {status}"
         raise Unavailable(f"`{shlex.join(command)}` {outcome}:\n{output[-2000:].strip()}")
     return output
 
@@ -163,7 +155,7 @@ def remembered_facts(topic: object, found: Located, probe: Callable[[], dict[str
         return {**facts, "stamps": stamps(facts.get("parts", ()))}
 
     run = files_run(found.command)
-    if not all(files.is_settled(stamp) for stamp in map(files.stamp, run) if stamp):
+    if not all(files.is_settled(files.stamp(path)) for path in run):
         return probe()
     question = topic, found.command, stamps(run), [os.environ.get(name) for name in PROGRAM_VARIABLES]
     return files.remembered(question, stamped, lambda facts: facts["stamps"] == stamps(facts.get("parts", ())))

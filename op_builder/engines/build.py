@@ -95,7 +95,7 @@ class _Build:
                 place = "objects", plan.name, key
             stem = re.sub(r"[^\w.]", "_", os.path.basename(ref), flags=re.ASCII)[:80]
             units.append(Unit(ref, f"objects/{number}/{stem}.o", place))
-            os.makedirs(self.path(f"objects/{number}"))
+            files.make_folder(self.path(f"objects/{number}"))
         return units
 
     def reuse(self, unit: Unit) -> bool:
@@ -139,7 +139,8 @@ class _Build:
             command[programs:programs] = ["-include", _EMPTY_HEADER]
         if self.compile_inputs.has_system_folders:
             command += made.as_spelled(unit.ref)
-        command += depfile.flags(family, f"{output}.d", self.is_depfile_contested)
+        if action == "-c":
+            command += depfile.flags(family, f"{output}.d", self.is_depfile_contested)
         command += [action, made.device_source(source) if is_device else source, "-o", output]
         flag = self.request.accelerator.response_file_flag if is_device else "@"
         return made.shortened(command, programs, output, flag)
@@ -176,7 +177,8 @@ class _Build:
         if tracker.mentions_assembler_files(inputs):
             if self.cacheable[unit.ref]:
                 raise self.snapshot.retry_knowing([ref for ref in inputs if inputs[ref]])
-            self.supervisor.run(self.command(unit, "-E", f"{unit.output}.i"), {"CCACHE_DISABLE": "1"})
+            action = "--cuda" if self.commands.family(unit.ref) == "nvcc" else "-E"  # nvcc's -E is a device pass
+            self.supervisor.run(self.command(unit, action, f"{unit.output}.i"), {"CCACHE_DISABLE": "1"})
             inputs |= tracker.of_assembly(os.fsdecode(files.read(self.path(f"{unit.output}.i"))), inputs)
         return inputs | header.inputs if header else inputs
 

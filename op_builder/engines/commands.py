@@ -12,7 +12,6 @@ from op_builder import files
 from op_builder.accelerator import backend, host, runtime
 from op_builder.accelerator.base import Targets, Toolchain
 from op_builder.binding import generate
-from op_builder.engines import launcher as launchers
 from op_builder.engines.arguments import following
 from op_builder.engines.torch_flags import TorchFlags
 from op_builder.plan import FILE_FLAGS, GENERATED, HEADERS, INCLUDE_FLAGS, Plan
@@ -21,11 +20,12 @@ from op_builder.plan import FILE_FLAGS, GENERATED, HEADERS, INCLUDE_FLAGS, Plan
 _LONGEST_COMMAND = 100_000
 # nvcc splits values at commas and hands them to a shell of its own, unescaped.
 _AWKWARD = re.compile(r"""[$"'`\\,;]""")
+# Macros that configure the C library, the C++ library or CUDA's runtime, and so must be defined before their headers.
+_CONFIGURING = re.compile(r"_|NDEBUG|CU|NV|CCCL|LIBCUDACXX|THRUST")
 # Compile flags that need their counterpart when linking.
 _ALSO_LINKED = ("-fopenmp", "-pthread", "-flto", "--coverage", "-fsanitize=")
 _COMPILE_VARIABLES = ("CFLAGS", "CXXFLAGS")
 _NVCC_VARIABLES = ("NVCC_PREPEND_FLAGS", "NVCC_APPEND_FLAGS")
-launcher = launchers.command
 
 
 def _unless_given(defaults: Sequence[str], own: Sequence[str]) -> list[str]:
@@ -108,7 +108,7 @@ class Commands:
                 empty = f"empty{suffix}"
                 files.write(os.path.join(self.workspace, empty), "")
                 verbose = self.accelerator.through(["-v"]) if self.is_device(ref) else ["-v"]
-                probes[suffix] = [*self.compiler(ref, "."), *verbose, "-E", empty, "-o", "empty.out"]
+                probes[suffix] = [*self.compiler(ref, "."), *verbose, "-M", empty, "-o", "empty.out"]
         return list(probes.values())
 
     def _host_base(self) -> list[str]:
@@ -142,7 +142,7 @@ class Commands:
         if path not in self._links:
             suffix = os.path.splitext(path)[1] if os.path.isfile(path) else ""
             self._links[path] = f"links/{len(self._links)}{suffix}"
-            os.makedirs(os.path.join(self.workspace, "links"), exist_ok=True)
+            files.make_folder(os.path.join(self.workspace, "links"))
             link = os.path.join(self.workspace, self._links[path])
             if os.path.lexists(link):
                 os.unlink(link)
@@ -156,13 +156,27 @@ class Commands:
                 return original + path[len(link) :]
         return path
 
+    def _needs_header(self, define: str) -> bool:
+        """nvcc reads cuda_runtime.h before all else, and a macro such as T or N from the command line breaks it."""
+        if _AWKWARD.search(define) or " " in define:
+            return True
+        assert self.toolchain.device
+        name = define.partition("=")[0]
+        is_overridden = name in re.findall(r"-[DU] ?(\w+)", " ".join(self.plan.device_flags))
+        return self.toolchain.device.family == "nvcc" and not _CONFIGURING.match(name) and not is_overridden
+
     def _device_defines(self) -> list[str]:
-        if not any(_AWKWARD.search(each) or " " in each for each in self.plan.defines):
-            return [f"-D{each}" for each in self.plan.defines]
-        pairs = (each.partition("=") for each in self.plan.defines)
-        text = "".join(f"#define {name} {value if equals else 1}\n" for name, equals, value in pairs)
-        files.write(os.path.join(self.workspace, GENERATED, "op_builder_defines.h"), text)
-        return ["-include", f"{GENERATED}/op_builder_defines.h"]
+        flags, lines = [], []
+        for define in self.plan.defines:
+            name, equals, value = define.partition("=")
+            if self._needs_header(define):
+                lines.append(f"#undef {name}\n#define {name} {value if equals else 1}\n")
+            else:
+                flags.append(f"-D{define}")
+        if lines:
+            files.write(os.path.join(self.workspace, GENERATED, "op_builder_defines.h"), "".join(lines))
+            flags += ["-include", f"{GENERATED}/op_builder_defines.h"]
+        return flags
 
     def _device(self, scratch: str) -> list[str]:
         plan, accelerator, own = self.plan, self.accelerator, self.plan.device_flags

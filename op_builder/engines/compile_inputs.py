@@ -10,11 +10,11 @@ import os
 from collections.abc import Iterable, Sequence
 
 from op_builder import files
-from op_builder.accelerator import host
+from op_builder.accelerator import host, runtime
 from op_builder.engines import absent, assembler, hipify, search_path
 from op_builder.engines.arguments import Arguments
 from op_builder.engines.commands import Commands
-from op_builder.engines.includes import Scanner
+from op_builder.engines.includes import Scanner, probed_in
 from op_builder.engines.search_path import Ownership
 from op_builder.engines.snapshot import Inputs, Snapshot
 from op_builder.plan import GENERATED, HEADERS, INCLUDE_FLAGS, OURS
@@ -22,6 +22,15 @@ from op_builder.store.request import secondary
 
 # Compilers search it by themselves, but what lies there is the user's.
 _LOCAL_INCLUDES = "/usr/local/include"
+# gcc looks for this even before the header that keeps it from the user's precompiled ones.
+_BEFORE_ALL = "stdc-predef.h.gch"
+# The host code that nvcc generates includes these, after it has written the depfile.
+_IN_NVCC_STUBS = ("crt/host_runtime.h", "fatbinary_section.h", "math_constants.h")
+
+
+def _named(refs: Iterable[str], names: Iterable[str]) -> list[str]:
+    endings = tuple(f"/{name}" for name in names)
+    return [ref for ref in refs if ref.endswith(endings)]
 
 
 class CompileInputs:
@@ -37,7 +46,7 @@ class CompileInputs:
         owned = [*toolchain.include_dirs, *(folder for compiler in compilers for folder in compiler.include_dirs)]
         owned = [folder for folder in owned if folder not in (_LOCAL_INCLUDES, *map(os.path.realpath, given))]
         # A kernel op's key has no version of torch to stand for the headers that it takes from there.
-        self._torch = commands.torch.include_dirs if plan.kind == "kernel" else ()
+        self._torch = [runtime.torch_folder("include")] if plan.kind == "kernel" else []
         if plan.kind != "kernel":
             owned += commands.torch.include_dirs
         # These folders have no label, and are the same for the binding.
@@ -53,6 +62,7 @@ class CompileInputs:
         self._scanner = Scanner(snapshot, [*self.labels, *self.outside], self.ownership, flags)
         self._flag_text = files.encode("\n".join(flags))
         self._texts: dict[str, bytes] = {}
+        self._probed: dict[str, list[str]] = {}
 
     def _asked(self, toolchains: Ownership) -> list[str]:
         commands = self._commands
@@ -102,17 +112,26 @@ class CompileInputs:
             refs.append(path)
         return refs
 
-    def _shadows(self, paths: Sequence[str], folders: Sequence[str], names: Iterable[str]) -> tuple[Inputs, list[str]]:
-        """Look in each of the user's folders for the files that were read, under the names that they may have."""
+    def probed_by_toolchain(self, paths: Iterable[str]) -> set[str]:
+        """What its headers asked `__has_include` about. The answer depends on the user's folders too."""
+        names = set()
+        for path in filter(self.ownership.owns, paths):
+            if path not in self._probed:
+                self._probed[path] = probed_in(files.read(path))
+            names.update(self._probed[path])
+        return names
+
+    def _shadows(self, paths: Sequence[str], folders: Sequence[str], names: set[str]) -> tuple[Inputs, list[str]]:
+        """Look in the user's folders for these names, and for each that the files which were read may have had."""
         ownership, builtin = self.ownership, self._commands.toolchain.host.include_dirs
         users = [name for name in dict.fromkeys(folders) if not ownership.owns(f"{self._folder(name)}/")]
         wanted = {}
         if users:
             searched = [*map(self._folder, folders), *ownership.folders, *self._torch, HEADERS, _LOCAL_INCLUDES]
-            wanted = dict.fromkeys(users, ownership.names(paths, searched) | set(names))
+            wanted = dict.fromkeys(users, ownership.names(paths, searched) | names)
         if _LOCAL_INCLUDES in builtin and _LOCAL_INCLUDES not in wanted:
             later = builtin[builtin.index(_LOCAL_INCLUDES) + 1 :]
-            wanted[_LOCAL_INCLUDES] = ownership.names(paths, later)
+            wanted[_LOCAL_INCLUDES] = ownership.names(paths, later) | names
         groups: Inputs = {}
         others: list[str] = []
         for folder, sought in wanted.items():
@@ -129,9 +148,10 @@ class CompileInputs:
         paths = [path for path in self._originals(listed) if path.startswith("/")]
         users = [path for path in paths if not self.ownership.owns(path)]
         refs = [self._refs(path, [OURS], b"")[0] for path in users]
-        groups, others = self._shadows(paths, self.outside, ())
+        probed = self.probed_by_toolchain(paths) | {_BEFORE_ALL}
+        groups, others = self._shadows(paths, self.outside, probed)
         self._snapshot.check([*refs, *others])
-        return self._must_exist(refs) | groups
+        return self._must_exist([*refs, *_named(others, probed)]) | groups
 
     def _must_exist(self, refs: Iterable[str]) -> Inputs:
         inputs = {ref: self._snapshot.digest(ref) for ref in refs}
@@ -141,7 +161,7 @@ class CompileInputs:
 
     def _probes(self, inputs: Inputs) -> Inputs:
         """A `__has_include` that fails today succeeds once a package has put the header in a system folder."""
-        names = {name for ref in inputs for name in self._scanner.probed.get(ref, ())}
+        names = probed_in(self._any_text(inputs))
         folders = self._commands.toolchain.host.include_dirs
         missing = [name for name in names if not any(os.path.isfile(os.path.join(f, name)) for f in folders)]
         return {ref: None for folder in folders for ref in absent.look(self._plan, folder, missing)[0]}
@@ -175,7 +195,13 @@ class CompileInputs:
         computing = [ref for ref in (*inputs, *found) if ref in scanner.computing and not ref.startswith(GENERATED)]
         folders += [ref.rpartition("/")[0] for ref in computing if not ref.startswith(OURS)]
         unscanned = paths if computing else [*missed, *(path for path in paths if self.ownership.owns(path))]
-        groups, others = self._shadows(unscanned, folders, precompiled)
+        probed = self.probed_by_toolchain(paths) | {_BEFORE_ALL}
+        if (family := self._commands.family(source)) == "nvcc":
+            probed.update(_IN_NVCC_STUBS)
+        elif family == "gcc" and not source.startswith(GENERATED):
+            found[f"{source}.gch"] = snapshot.digest(f"{source}.gch")
+        groups, others = self._shadows(unscanned, folders, probed.union(precompiled))
+        found |= {ref: snapshot.digest(ref) for ref in _named(others, probed)}
         found |= {ref: digest for ref in others if (digest := snapshot.digest(ref)) is None or digest in read}
         snapshot.check([*expected, *found, *others])
 

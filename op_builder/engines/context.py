@@ -46,7 +46,7 @@ def generated(plan: Plan) -> dict[str, str]:
 
 
 def write_generated(texts: Mapping[str, str], folder: str) -> None:
-    os.makedirs(os.path.join(folder, GENERATED), exist_ok=True)
+    files.make_folder(os.path.join(folder, GENERATED))
     for name, text in texts.items():
         files.write(os.path.join(folder, GENERATED, name), text)
 

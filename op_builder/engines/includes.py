@@ -13,9 +13,7 @@ from collections.abc import Iterable, Sequence
 from op_builder.engines import search_path
 from op_builder.engines.arguments import following
 from op_builder.engines.search_path import Ownership
-from op_builder.engines.snapshot import Edited as Edited
 from op_builder.engines.snapshot import Inputs, Snapshot
-from op_builder.engines.snapshot import Stamps as Stamps
 from op_builder.plan import FILE_FLAGS, GENERATED, OURS
 from op_builder.store.request import Request
 
@@ -27,6 +25,12 @@ _DIRECTIVE = re.compile(
     ).replace(b"NAME", _NAME)
 )
 _IN_MACRO = re.compile(rb"#[ \t]*define[ \t]+\w+[ \t]+(?:%s)" % _NAME)
+_PROBE = re.compile(rb"__has_include\w*[ \t]*\([ \t]*(?:%s)" % _NAME)
+
+
+def probed_in(text: bytes) -> list[str]:
+    """The names in a header's `__has_include`."""
+    return [os.fsdecode(quoted or angled) for quoted, angled in _PROBE.findall(text)]
 
 
 class Scanner:
@@ -43,8 +47,6 @@ class Scanner:
         self._in_macros: dict[str, list[str]] = {}
         # The files that include or probe for a header that a macro names, and whether they probe.
         self.computing: dict[str, bool] = {}
-        # By file, the names in its `__has_include`.
-        self.probed: dict[str, list[str]] = {}
 
     def _places_of(self, name: str, beside: str | None) -> list[str]:
         folders = [beside.rpartition("/")[0], *self._folders] if beside else self._folders
@@ -61,8 +63,6 @@ class Scanner:
                 if not (name := os.fsdecode(quoted or angled)):
                     self.computing[ref] = self.computing.get(ref, False) or bool(is_probe)
                     continue
-                if is_probe:
-                    self.probed.setdefault(ref, []).append(name)
                 for place in self._places_of(name, ref if quoted else None):
                     found[place] = found.get(place, False) or bool(is_probe)
         return self._places[ref]
@@ -117,13 +117,3 @@ def own_files(request: Request) -> Inputs:
     flags = [*plan.defines, *plan.cxx_flags, *plan.device_flags]
     scanner = Scanner(Snapshot(request, {}), search_path.labels(plan), Ownership((), ()), flags)
     return {ref: digest for source in plan.sources for ref, digest in scanner.scan([source]).items()}
-
-
-class Dependencies:
-    """`own_files`, for the callers that have not moved to it."""
-
-    def __init__(self, request: Request, owned: Iterable[str], stamps: Stamps) -> None:
-        self._request = request
-
-    def reach(self, source: str) -> Inputs:
-        return own_files(Request(self._request.plan._replace(sources=(source,))))

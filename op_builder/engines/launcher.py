@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import shlex
 import shutil
 
@@ -21,7 +22,8 @@ def command(is_cacheable: bool = True) -> list[str]:
     choice = options.launcher
     if choice.lower() == "auto":
         # sccache takes its settings from a server that runs already, so they cannot be made safe from here.
-        found = host.on_path("ccache") if is_cacheable else None
+        has_home = "CCACHE_DIR" in os.environ or os.path.isdir(os.path.expanduser("~"))  # else ccache fails
+        found = host.on_path("ccache") if is_cacheable and has_home else None
         return list(found.command) if found else []
     if choice.lower() in ("none", "off", "0", "false", "no", ""):
         return []

@@ -79,6 +79,13 @@ class LinkInputs:
             self._is_owned[folder] = os.path.realpath(folder) in self._owned
         return self._is_owned[folder]
 
+    def _is_users(self, path: str) -> bool:
+        folder = os.path.dirname(path)
+        if self._owns(folder):
+            return False
+        # The C library's linker script names the dynamic loader by a link in a folder of its own.
+        return folder in map(self._folder, self._folders) or not self._owns(os.path.dirname(os.path.realpath(path)))
+
     def _asked(self) -> list[str]:
         """gcc also searches folders below and beside those of LIBRARY_PATH and -B."""
         stated = search_path.in_variables(self._plan, ["LIBRARY_PATH"])
@@ -102,7 +109,7 @@ class LinkInputs:
     def of_trace(self, trace: str) -> Inputs:
         plan, snapshot = self._plan, self._snapshot
         traced = list(dict.fromkeys(_traced(trace)))
-        users = [path for path in traced if not self._owns(os.path.dirname(path))]
+        users = [path for path in traced if self._is_users(path)]
         read = [*(ref for path in users for ref in self._refs(path)), *self._direct.values(), *self._flag_files]
         inner: list[str] = []
         for ref in (pending := list(dict.fromkeys(read))):
@@ -116,7 +123,8 @@ class LinkInputs:
                 inner += found
 
         # A linker takes the first folder that has a library of either kind, and the shared one if it has both.
-        names = self._names | {os.path.basename(path) for path in traced if not path.endswith(".o")}
+        # gcc looks for its start-up objects and its `specs` along LIBRARY_PATH too.
+        names = {*self._names, "specs", *map(os.path.basename, traced)}
         stems = {name.rpartition(".")[0] for name in names if name.endswith((".a", ".so"))}
         names |= {stem + suffix for stem in stems for suffix in (".a", ".so")}
         groups: Inputs = {}

@@ -97,5 +97,5 @@ class Precompiled:
             return
         read = depfile.read(self._path(f"{self.output}.d"))
         searched = [*following(self._flags, INCLUDE_FLAGS), *self._commands.toolchain.host.include_dirs]
-        names = inputs.ownership.names(read, [*searched, *inputs.outside])
+        names = inputs.ownership.names(read, [*searched, *inputs.outside]) | inputs.probed_by_toolchain(read)
         parts.keep(self._place, self._path(self.output), inputs.of_ours(read), names=sorted(names))

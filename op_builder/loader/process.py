@@ -15,6 +15,7 @@ from op_builder.accelerator import host, runtime
 from op_builder.errors import RestartRequired, Unavailable
 from op_builder.plan import Plan
 from op_builder.record import Record
+from op_builder.store import pins
 from op_builder.store.manifest import Entry
 
 
@@ -138,11 +139,8 @@ def _dlopen(entry: Entry, dependencies: Sequence[str]) -> tuple[ctypes.CDLL, str
 def _open(entry: Entry, plan: Plan, dependencies: Sequence[str]) -> Library:
     _check_sanitizer(plan)
     _check_registrations(entry, plan)
+    pins.pin(entry.folder)
     handle, path = _dlopen(entry, dependencies)
-    if plan.kind == "kernel":
-        from op_builder.binding import native
-
-        native.attach(handle)
     return Library(entry, handle, _import(entry, plan, path) if entry.manifest.module else None, (*dependencies, path))
 
 
@@ -159,16 +157,14 @@ def open_library(
         if _holders.get(shared, digest) != digest:
             raise _restart(plan, "other ops depend on it, and would go on calling its earlier version")
         copies = _by_digest.setdefault(digest, {})
-        bound_to = dependencies = tuple(dict.fromkeys(path for each in depends for path in each.scope))
-        if "has_depends" in plan.modes and not depends:  # the caller has just opened them
-            bound_to, dependencies = (plan.module,), tuple(reversed(_shared))
-        if bound_to not in copies:
-            copies[bound_to] = _open(entry, plan, dependencies)
+        dependencies = tuple(dict.fromkeys(path for each in depends for path in each.scope))
+        if dependencies not in copies:
+            copies[dependencies] = _open(entry, plan, dependencies)
         elif any(_holders.get(claim) != digest for claim in claims):
             raise _restart(plan, "it was loaded before, and a later version has replaced its kernels since")
         _holders.update(dict.fromkeys(claims, digest))
         _by_name.setdefault(plan.name, {})[entry.folder] = entry, is_shipped
-        library = copies[bound_to]
+        library = copies[dependencies]
         if shares_symbols:
             _holders[shared] = digest
             _shared.pop(library.scope[-1], None)

@@ -102,7 +102,10 @@ def unrunnable(manifest: Manifest, accelerator: Accelerator, machine: Machine, a
             f"{machine.libstdcxx[0]} (update it with `conda install -c conda-forge libstdcxx-ng`, or set CXX to an "
             "older compiler)"
         )
-    return accelerator.runtime_refusal(needs["toolkit"]) if "toolkit" in needs else None
+    if not (toolkit := needs.get("toolkit")):
+        return None
+    built = tuple(manifest.targets)
+    return accelerator.runtime_refusal(toolkit) or accelerator.driver_refusal(built, toolkit, any_device)
 
 
 def refusal(manifest: Manifest, request: Request, *, shipped: bool, rebuildable: bool, to_run: bool) -> str | None:

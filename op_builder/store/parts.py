@@ -44,7 +44,7 @@ def _is_whole(path: str, record: Mapping[str, Any]) -> bool:
 
 def keep(place: tuple[str, str, str], built: str, inputs: Mapping[str, str | None], **facts: object) -> None:
     staged, name = built + ".entry", "part" + os.path.splitext(built)[1]
-    os.mkdir(staged)
+    files.make_folder(staged)
     link_or_copy(built, os.path.join(staged, name))
     status = os.stat(os.path.join(staged, name))
     record = {"file": name, "digest": files.hash_file(built), "inputs": dict(inputs), **facts}

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from op_builder import OpBuilderError, Unavailable, files, options
 from op_builder.accelerator import cpu, runtime
-from op_builder.builders import describe
+from op_builder.builders import specify
 from op_builder.store.request import Request
 from tests.support import Project, run_python
 
@@ -205,7 +205,5 @@ flag_lists = st.lists(st.text("ab=,\"'$", min_size=1, max_size=3).map("-D{}".for
 @given(st.tuples(flag_lists, flag_lists), st.tuples(flag_lists, flag_lists))
 def test_keys_are_equal_just_when_the_flags_are(tmp_path, one, other):
     made = Project(tmp_path, "aten")
-    keys = [
-        Request(describe.order(made.builder(cxx_args=c, extra_ldflags=ld)).describe(None)).key for c, ld in (one, other)
-    ]
+    keys = [Request(specify.spec(made.builder(cxx_args=c, extra_ldflags=ld)).plan).key for c, ld in (one, other)]
     assert (keys[0] == keys[1]) == (one == other)
