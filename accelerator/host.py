@@ -185,9 +185,11 @@ def _given_in(output: str, searched: Sequence[str]) -> list[str]:
     """The folders that flags add to the command that a compiler printed for `-v`."""
     line = re.search(r'^ "?/[^"\n]+?"? (?:-E|-cc1) .*', output, re.MULTILINE)
     folders = [*searched, *re.findall(r'^ignoring nonexistent directory "(.*)"$', output, re.MULTILINE)]
-    flag = r' "?-(?:I|isystem|iquote|idirafter)"? ?"?'
-    given = (folder for folder in folders if line and re.search(rf'{flag}{re.escape(folder)}/?"?( |$)', line[0]))
-    return [folder.rstrip("/") for folder in given if folder.startswith("/")]
+    # gcc prints its words bare, and clang quotes those that need it.
+    words = (line[0] if line else "").replace('"', "").replace("/ ", " ") + " "
+    flags = ("-I", "-I ", "-isystem ", "-iquote ", "-idirafter ")
+    absolute = (folder.rstrip("/") for folder in folders if folder.startswith("/"))
+    return [folder for folder in absolute if any(f" {flag}{folder} " in words for flag in flags)]
 
 
 def identify(found: Located) -> Compiler:
