@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import contextvars
 import os
+import pickle
 import threading
+import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
+import torch
 import torch.distributed as dist
 
 from op_builder import files, options
@@ -38,10 +41,41 @@ class _Standing(NamedTuple):
     can_compile: bool
 
 
+def _device(group: Any) -> torch.device:
+    """Where the group takes tensors: on the CPU if it can, and else on the current GPU."""
+    kinds = [pair.partition(":")[0] for pair in dist.get_backend_config(group).split(",")]
+    return torch.device("cpu" if "cpu" in kinds else kinds[0])
+
+
+def _as_tensor(data: bytes, size: int, device: torch.device) -> torch.Tensor:
+    return torch.frombuffer(bytearray(data.ljust(size, b"\0")), dtype=torch.uint8).to(device)
+
+
+def _from_tensor(tensor: torch.Tensor) -> Any:
+    """torch's own object collectives do this through numpy, which need not be installed."""
+    data = bytearray(tensor.numel())
+    torch.frombuffer(data, dtype=torch.uint8).copy_(tensor)
+    return pickle.loads(data)  # which stops before the padding
+
+
+def _all_gather(tensor: torch.Tensor, group: Any) -> list[torch.Tensor]:
+    tensors = [torch.empty_like(tensor) for _ in range(dist.get_world_size(group))]
+    dist.all_gather(tensors, tensor, group=group)
+    return tensors
+
+
 def _gather(value: T, group: Any) -> list[T]:
-    values: list[Any] = [None] * dist.get_world_size(group)
-    dist.all_gather_object(values, value, group=group)
-    return values
+    data, device = pickle.dumps(value), _device(group)
+    size = max(map(int, _all_gather(torch.tensor([len(data)], device=device), group)))
+    return [_from_tensor(tensor) for tensor in _all_gather(_as_tensor(data, size, device), group)]
+
+
+def _broadcast(value: T, source: int, group: Any) -> T:
+    data = pickle.dumps(value if dist.get_rank(group) == source else None)
+    tensor = _as_tensor(data, max(_gather(len(data), group)), _device(group))
+    dist.broadcast(tensor, group=group, group_src=source)
+    received: T = _from_tensor(tensor)
+    return received
 
 
 def _together(work: Callable[[], T], group: Any) -> T:
@@ -58,22 +92,23 @@ def _together(work: Callable[[], T], group: Any) -> T:
                 is_done = bool(wait([future], _BEAT_SECONDS).done)
                 error = future.exception() if is_done else None
                 states = _gather((is_done, _portable(error)), group)
-                for rank, (_, failure) in enumerate(states):
+                for _, failure in states:
                     if failure:
-                        raise type(failure)(f"rank {rank}: {failure}") from error
+                        raise failure from error
                 if all(done for done, _ in states):
                     return future.result()
-                cancelled.wait(_BEAT_SECONDS * is_done)
+                if is_done:
+                    time.sleep(_BEAT_SECONDS)
         finally:
             cancelled.set()
 
 
 def _portable(error: BaseException | None) -> OpBuilderError | None:
-    """An error that can be pickled, and that says on which machine its log lies."""
+    """An error that can be pickled, and that names its global rank and the machine where its log lies."""
     if error is None:
         return None
-    where = f" (on {os.uname().nodename})"
-    return type(error)(f"{error}{where}") if isinstance(error, OpBuilderError) else OpBuilderError(f"{error!r}{where}")
+    kind, text = (type(error), str(error)) if isinstance(error, OpBuilderError) else (OpBuilderError, repr(error))
+    return kind(f"rank {dist.get_rank()}: {text} (on {os.uname().nodename})")
 
 
 def _standing(spec: Spec) -> _Standing:
@@ -109,10 +144,9 @@ def _share(spec: Spec, group: Any) -> None:
 
     produced, received = _together(produce, group), None
     for kind, leader in leaders.items():
-        parcel = [produced if rank == leader else None]
-        dist.broadcast_object_list(parcel, group=group, group_src=leader)
+        parcel = _broadcast(produced, leader, group)
         if kind == own.kind and not own.has_binary and rank != leader:
-            received = parcel[0]
+            received = parcel
 
     def install() -> None:
         if received:

@@ -21,8 +21,9 @@ def report(value):
 """
 
 
-def launch(project, code, ranks=3):
-    script = project.write("job.py", project.script(SETUP + code + "\ndist.barrier()\ndist.destroy_process_group()"))
+def launch(project, code, ranks=3, first=""):
+    text = first + project.script(SETUP + code + "\ndist.barrier()\ndist.destroy_process_group()")
+    script = project.write("job.py", text)
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
     command = ["env", f"PYTHONPATH={REPO}", "GLOO_SOCKET_IFNAME=lo", *torchrun, f"--nproc-per-node={ranks}", script]
     done = subprocess.run(command, capture_output=True, text=True, timeout=300)
@@ -38,7 +39,8 @@ group = dist.new_group(timeout=datetime.timedelta(seconds=3))
 first = project.call(op_builder.distributed.load(project.builder(), group))
 report([first, project.value(), project.call(op_builder.distributed.load(project.builder()))])
 """
-    assert launch(project, code) == [[11, 11, 11]] * 3
+    without_numpy = "import sys\nsys.modules['numpy'] = None\n"
+    assert launch(project, code, first=without_numpy) == [[11, 11, 11]] * 3
     assert compiler.compiles == 1
 
 
@@ -64,14 +66,17 @@ def test_a_failure_reaches_every_rank(kernel, compiler):
     kernel.edit("oops")
     code = """
 errors = []
-for sources in (["op.cpp"], ["missing.cpp" if rank == 2 else "op.cpp"]):
+pair = dist.new_group([1, 2])
+missing = ["missing.cpp" if rank == 2 else "op.cpp"]
+for sources, group in ((["op.cpp"], None), (missing, None), (missing, pair)):
     try:
-        op_builder.distributed.load(project.builder(sources=sources))
+        op_builder.distributed.load(project.builder(sources=sources), group)
     except op_builder.OpBuilderError as error:
         errors.append(f"{type(error).__name__}: {error}")
 report(errors)
 """
-    for compiling, missing in launch(kernel, code):
+    for rank, (compiling, missing, in_pair) in enumerate(launch(kernel, code)):
+        assert ("rank 2: " if rank else "rank 0 is not in the group") in in_pair
         assert compiling.startswith("CompileError: rank 1: ") and "oops" in compiling and "build.log" in compiling
         assert "rank 2: " in missing and "missing.cpp" in missing
     assert compiler.compiles == 1
