@@ -7,8 +7,11 @@
 
 from __future__ import annotations
 
+import importlib
 import os
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from types import CodeType
 from typing import Any, NamedTuple
 
 from op_builder import console
@@ -16,13 +19,28 @@ from op_builder.accelerator import backend, cpu, cuda, runtime
 from op_builder.builders import backends, base, describe
 
 __all__ = [
+    "TORCH_MAJOR",
+    "TORCH_MINOR",
     "CPUOpBuilder",
     "CUDAOpBuilder",
     "OpBuilder",
+    "SYCLOpBuilder",
     "TorchCPUOpBuilder",
+    "cpp_standard",
     "get_default_compute_capabilities",
     "installed_cuda_version",
 ]
+
+# torch's version. `__getattr__` gives them when they are asked for, since a package's metadata must not need torch.
+TORCH_MAJOR: int
+TORCH_MINOR: int
+
+
+def __getattr__(name: str) -> int:
+    if name not in ("TORCH_MAJOR", "TORCH_MINOR"):
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    major, minor = _version(runtime.torch_minor())
+    return major if name == "TORCH_MAJOR" else minor
 
 
 class _Capability(NamedTuple):
@@ -54,10 +72,29 @@ def get_default_compute_capabilities() -> str:
     return ";".join(backend("cuda").shipping_targets)
 
 
+def cpp_standard() -> str:
+    """The flag for the standard that torch's headers need."""
+    return "-std=c++20" if _version(runtime.torch_minor()) >= (2, 12) else "-std=c++17"
+
+
+def _mentions(code: object, name: str) -> bool:
+    if not isinstance(code, CodeType):
+        return False
+    return name in code.co_names or any(_mentions(inner, name) for inner in code.co_consts)
+
+
 class OpBuilder(base.OpBuilder):
     """DeepSpeed's `OpBuilder`. Its flags are split as a shell would split them, as they are there."""
 
     jit_mode = True
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        """Under DeepSpeed, hooks can use `torch.utils.cpp_extension` unimported. Only those pay for its import."""
+        super().__init_subclass__(**kwargs)
+        functions = [getattr(member, "__func__", member) for member in vars(cls).values()]
+        if any(_mentions(getattr(function, "__code__", None), "cpp_extension") for function in functions):
+            with suppress(ImportError):
+                importlib.import_module("torch.utils.cpp_extension")
 
     def warning(self, msg: str) -> None:
         self.error_log = msg
@@ -183,4 +220,20 @@ class CUDAOpBuilder(OpBuilder, backends.CUDAOpBuilder):
 
     def _backend_args(self) -> dict[str, Sequence[str]]:
         has_bf16 = self.is_rocm_pytorch() or all(_capability(target).major >= 8 for target in self._kept_targets())
-        return {"defines": ["BF16_AVAILABLE"] * has_bf16}
+        return {"defines": ["BF16_AVAILABLE"] if has_bf16 else []}
+
+
+class SYCLOpBuilder(OpBuilder, backends.SYCLOpBuilder):
+    """The base of DeepSpeed's `xpu` builders, whose `cxx_args()` also serves `.dp.cpp` sources."""
+
+    def cxx_args(self) -> Iterable[str]:
+        return ["-O3", "-DMKL_ILP64", "-fno-strict-aliasing"]
+
+    def sycl_args(self) -> Iterable[str]:
+        return self.cxx_args()
+
+    def _arguments(self, flags: Sequence[str]) -> list[str]:
+        """op-builder gives these to icpx by itself, and the host's compiler would refuse them."""
+        return [
+            flag for flag in super()._arguments(flags) if flag.partition("=")[0] not in ("-fsycl", "-fsycl-targets")
+        ]

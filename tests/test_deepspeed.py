@@ -9,8 +9,8 @@ import torch
 
 import op_builder
 from op_builder import Unavailable, deepspeed, options
-from op_builder.builders import describe
-from tests.support import require, run_python
+from op_builder.builders import specify
+from tests.support import require, require_toolchain, run_python
 
 
 def installed(package):
@@ -82,8 +82,56 @@ def test_xgrammars_cuda_source_builds_through_load_inline():
 )
 def test_its_other_builders_describe_their_sources(file):
     for builder in moved(file):
-        plan = describe.order(builder()).describe(None)
+        plan = specify.spec(builder()).plan
         assert plan.sources and all(Path(plan.path(ref)).exists() for ref in plan.sources)
+
+
+@pytest.mark.parametrize("file", ["xpu/fused_adam.py", "xpu/cpu_adam.py"])
+def test_its_xpu_builders_describe_their_sources(file):
+    (builder,) = moved(file)
+    plan = specify.spec(builder()).plan
+    assert plan.backend == "xpu" and plan.cxx_flags == plan.device_flags
+    assert all(Path(plan.path(ref)).exists() for ref in plan.sources)
+
+
+@pytest.mark.toolchains
+def test_an_xpu_builder_with_deepspeeds_flags_runs():
+    require_toolchain("xpu")
+
+    class Fill(deepspeed.SYCLOpBuilder):
+        NAME = "deepspeed_fill"
+
+        def generated_sources(self):
+            kernel = """#include <op_builder/sycl.h>
+            float scale();
+            void fill(op_builder::TensorView x) {
+              op_builder::stream(x).single_task([p = x.data<float>(), by = scale()] { *p = VALUE * by; });
+            }"""
+            return {"frontend.cpp": "float scale() { return VALUE; }", "kernel.dp.cpp": kernel}
+
+        def schemas(self):
+            return ["fill(Tensor(a!) x) -> ()"]
+
+        def cxx_args(self):
+            return [*super().cxx_args(), "-fsycl -fsycl-targets=spir64", deepspeed.cpp_standard(), "-DVALUE=3"]
+
+    Fill().load().fill(x := torch.zeros(1))
+    assert x.item() == 9
+
+
+def test_torchs_version_and_cpp_extension_come_only_when_they_are_used():
+    code = """
+    import sys
+    from op_builder import deepspeed
+    class Plain(deepspeed.CPUOpBuilder):
+        def sources(self): return []
+    print("torch" in sys.modules, f"{deepspeed.TORCH_MAJOR}.{deepspeed.TORCH_MINOR}")
+    import torch
+    class Op(Plain):
+        def include_paths(self): return [torch.utils.cpp_extension.include_paths()[i] for i in (0,)]
+    print(len(Op().include_paths()))
+    """
+    assert run_python(code).stdout.split() == ["False", ".".join(torch.__version__.split(".")[:2]), "1"]
 
 
 def test_filter_ccs_narrows_the_targets():
@@ -97,10 +145,10 @@ def test_filter_ccs_narrows_the_targets():
             return [cc for cc in ccs if int(cc[0]) >= 8]
 
     with options.override(targets="7.5 8.6 9.0+PTX"):
-        plan = describe.order(Recent()).describe(None)
+        plan = specify.spec(Recent()).plan
     assert (plan.targets, plan.defines) == (("8.6", "9.0+PTX"), ("BF16_AVAILABLE",))
     with options.override(targets="7.5"), pytest.raises(Unavailable, match=r"supports none of 7\.5"):
-        describe.order(Recent()).vet()
+        specify.spec(Recent()).vet()
 
 
 def test_the_helpers_follow_the_level_that_is_built():
