@@ -6,6 +6,7 @@ Names are imported when they are first used, so `import op_builder` costs next t
 from __future__ import annotations
 
 import importlib
+import sys
 from typing import TYPE_CHECKING, Any
 
 from op_builder import options
@@ -51,7 +52,7 @@ _HOMES = {
     "accelerator": ("get_accelerator", "set_accelerator"),
     "builders.backends": ("CPUOpBuilder", "CUDAOpBuilder", "ROCmOpBuilder", "SYCLOpBuilder"),
     "builders.base": ("OpBuilder",),
-    "builders.inline": ("load", "load_inline"),
+    "builders.inline" if sys.platform == "linux" else "builders.handoff": ("load", "load_inline"),
     "builders.lazy": ("lazy",),
     "builders.parallel": ("build_all",),
     "wheels.command": ("BuildExtension",),

@@ -11,7 +11,7 @@ from typing import Any
 
 from op_builder import files, options
 from op_builder.accelerator.base import Accelerator
-from op_builder.builders import describe, loading, specify
+from op_builder.builders import describe, handoff, loading, specify
 from op_builder.builders.backends import CUDAOpBuilder, SYCLOpBuilder
 from op_builder.builders.base import OpBuilder, StrPath
 from op_builder.errors import OpBuilderError
@@ -147,15 +147,6 @@ def _run(call: _Call, build_directory: StrPath | None, verbose: bool, is_python_
     return loaded
 
 
-def _hand_to_torch(function: str, arguments: dict[str, Any]) -> Any:
-    from torch.utils import cpp_extension
-
-    ours = [arguments.pop(name) for name in ("schemas", "specializations", *Hooks._fields)]
-    if any(ours):
-        raise OpBuilderError("kernel ops (schemas=) need Linux.")
-    return getattr(cpp_extension, function)(**arguments)
-
-
 def load(
     name: str,
     sources: StrPath | Sequence[StrPath],
@@ -186,7 +177,7 @@ def load(
     """
     given = dict(locals())
     if sys.platform != "linux":
-        return _hand_to_torch("load", given)
+        return handoff.load(**given)
     paths = [sources] if isinstance(sources, (str, os.PathLike)) else list(sources)
     flags = extra_cflags, extra_cuda_cflags, extra_sycl_cflags, extra_ldflags
     call = _Call(name, flags, given)
@@ -245,7 +236,7 @@ def load_inline(
     """
     given = dict(locals())
     if sys.platform != "linux":
-        return _hand_to_torch("load_inline", given)
+        return handoff.load_inline(**given)
     if schemas and functions is not None:
         raise OpBuilderError("pass `schemas` or `functions`, not both: schemas name a kernel op's functions.")
     parts = {
