@@ -5,14 +5,12 @@ from __future__ import annotations
 import hashlib
 import json
 import os
-import re
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from itertools import accumulate
 from typing import Any, TypeVar, cast
 
-from op_builder import console, options
+from op_builder import console, options, shapes
 from op_builder.errors import Unavailable
 
 T = TypeVar("T")
@@ -25,8 +23,8 @@ _LARGE = 256 * 1024
 CLOCK_TICK_NS = 20_000_000
 # Some filesystems, such as Lustre, count whole seconds, and FAT counts in twos.
 _COARSE_TICK_NS = 2_000_000_000
-# Far deeper than anything that is stored. The JSON parser recurses, and can overflow the stack.
-_MAX_DEPTH = 100
+# The cache can be removed at any moment, and with it a folder that was just made.
+_ATTEMPTS = 4
 
 
 class Damaged(Exception):
@@ -71,16 +69,18 @@ def withheld_permissions(path: str) -> int:
 
 def make_folder(path: str, mode: int = 0o777) -> None:
     """`os.makedirs`, but in the cache with its permissions, even if the cache was removed a moment ago."""
-    path = os.path.abspath(path)
-    if os.path.isdir(path):
-        return
-    parent, name = os.path.split(path)
+    parent, name = os.path.split(path := os.path.abspath(path))
     if name == ROOT_NAME:
-        make_folder(parent, 0o755)
         mode = 0o700 if _is_default_cache() else 0o755
-    else:
-        make_folder(parent)
-    os.makedirs(path, mode & ~withheld_permissions(parent), exist_ok=True)
+    for attempts_left in reversed(range(_ATTEMPTS)):
+        if os.path.isdir(path):
+            return
+        make_folder(parent, 0o755 if name == ROOT_NAME else 0o777)
+        try:
+            os.mkdir(path, mode & ~withheld_permissions(parent))
+        except (FileExistsError, FileNotFoundError):  # someone else made it, or removed its parent
+            if not attempts_left and not os.path.isdir(path):
+                raise
 
 
 def cache_folder(*parts: str) -> str:
@@ -106,73 +106,31 @@ def read(path: str) -> bytes:
 
 def write(path: str, data: bytes | str) -> None:
     """Replace a file in one step, creating its folder."""
-    make_folder(os.path.dirname(os.path.abspath(path)))
     partial = f"{path}.{os.urandom(6).hex()}.partial"
-    try:
-        with open(partial, "wb", opener=opener) as file:
-            file.write(encode(data) if isinstance(data, str) else data)
-        os.replace(partial, path)
-    finally:
-        with suppress(OSError):
-            os.unlink(partial)
-
-
-def _is_too_deep(data: bytes) -> bool:
-    if data.count(b"[") + data.count(b"{") <= _MAX_DEPTH:
-        return False
-    outside_strings = b"".join(data.replace(b"\\\\", b"").replace(b'\\"', b"").split(b'"')[::2])
-    steps = (1 if bracket in b"[{" else -1 for bracket in re.sub(rb"[^][{}]+", b"", outside_strings))
-    return max(accumulate(steps), default=0) > _MAX_DEPTH
-
-
-def _misfit(value: Any, shape: Any) -> str | None:
-    """Where a value departs from its shape, as a path such as `/recipe/kind`; None if it does not."""
-    if isinstance(shape, tuple):
-        return None if any(_misfit(value, choice) is None for choice in shape) else ""
-    if isinstance(shape, type):
-        return None if type(value) is shape or shape is object or (shape is float and type(value) is int) else ""
-    if shape is None or callable(shape):
-        return None if (value is None if shape is None else shape(value)) else ""
-    if type(value) is not type(shape):
-        return ""
-    if isinstance(shape, list):
-        return _misfit_among(dict(enumerate(value)), shape[0])
-    if str in shape:
-        return _misfit_among(value, shape[str])
-    for field, inner in shape.items():
-        name = field.removesuffix("?")
-        if name in value:
-            if (place := _misfit(value[name], inner)) is not None:
-                return f"/{name}{place}"
-        elif name == field:
-            return f"/{name}"
-    return None
-
-
-def _misfit_among(items: dict[Any, Any], shape: Any) -> str | None:
-    # A manifest may list thousands of inputs, so plain types are checked in one sweep.
-    choices = shape if isinstance(shape, tuple) else (shape,)
-    if all((None if kind is type(None) else kind) in choices for kind in set(map(type, items.values()))):
-        return None
-    for name, item in items.items():
-        if (place := _misfit(item, shape)) is not None:
-            return f"/{name}{place}"
-    return None
+    for attempts_left in reversed(range(_ATTEMPTS)):
+        make_folder(os.path.dirname(os.path.abspath(path)))
+        try:
+            with open(partial, "wb", opener=opener) as file:
+                file.write(encode(data) if isinstance(data, str) else data)
+            os.replace(partial, path)
+            return
+        except FileNotFoundError:
+            if not attempts_left:
+                raise
+        finally:
+            with suppress(OSError):
+                os.unlink(partial)
 
 
 def check_shape(value: object, shape: object) -> None:
-    """Raises `Damaged` unless a value from JSON has this shape.
-
-    A shape is a type (`float` takes whole numbers too, and `object` anything), `None`, a predicate, a tuple of
-    alternatives, `[item]`, `{str: item}`, or `{"field": shape, "optional?": shape}`. Unknown fields are allowed.
-    """
-    if (place := _misfit(value, shape)) is not None:
+    """Raises `Damaged` unless a value from JSON has this shape, which `shapes` defines."""
+    if (place := shapes.misfit(value, shape)) is not None:
         raise Damaged(f"its {place.lstrip('/') or 'content'} is missing or of the wrong type")
 
 
 def parse_json(data: bytes, shape: object) -> Any:
     """All stored JSON is read through this. Raises `Damaged`, and nothing else."""
-    if _is_too_deep(data):
+    if shapes.is_too_deep(data):
         raise Damaged("it is nested too deeply")
     try:
         value = json.loads(data.decode("utf-8-sig"))

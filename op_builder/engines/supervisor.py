@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import errno
 import os
 import re
 import sys
@@ -12,6 +11,7 @@ from collections.abc import Mapping, Sequence
 from op_builder import console, options
 from op_builder.accelerator import host, processes
 from op_builder.engines import jobs
+from op_builder.engines.snapshot import Edited
 from op_builder.store import cache
 
 _BAR_AFTER_SECONDS = 1.5
@@ -29,14 +29,18 @@ class Supervisor:
     def __init__(self, title: str, workspace: str, log: str) -> None:
         self.title, self.workspace, self.log = title, workspace, log
         self.seconds_left = options.build_timeout or float("inf")
+        # Folders are made again when they are needed, so only a file shows that the cache has not been removed.
+        self._witness = os.path.join(workspace, "witness")
+        os.close(os.open(self._witness, os.O_WRONLY | os.O_CREAT, 0o644))
 
     def run(self, command: Sequence[str], variables: Mapping[str, str], folder: str = "") -> None:
         """Raises `Failed` unless the command succeeds in time. However this ends, none of its processes is left.
 
-        Raises `FileNotFoundError` if it failed because the cache was removed under it.
+        Raises `Edited` if the cache was removed under the build, which must then start again.
         """
         started, output, done, total = time.monotonic(), bytearray(), 0, 1
         environment = {**host.environment(), "NINJA_STATUS": STATUS, "MAKEFLAGS": "", **variables}
+        self._check_workspace()
         try:
             with (
                 open(self.log, "ab", buffering=0) as log,
@@ -56,16 +60,15 @@ class Supervisor:
                         raise Failed(output.decode(errors="replace"), timed_out=True)
                     if elapsed > _BAR_AFTER_SECONDS:
                         show(done, total)
+                self._check_workspace()
                 if processes.status_of(process):
-                    self._check_present()
                     raise Failed(output.decode(errors="replace"))
         finally:
             self.seconds_left -= time.monotonic() - started
 
-    def _check_present(self) -> None:
-        for path in (self.workspace, self.log):
-            if not os.path.exists(path):
-                raise FileNotFoundError(errno.ENOENT, "the cache was removed during the build", path)
+    def _check_workspace(self) -> None:
+        if not (os.path.exists(self._witness) and os.path.isdir(os.path.dirname(self.log))):
+            raise Edited(self.workspace)
 
     def run_worker(self, module: str, folder: str, arguments: Sequence[str], variables: Mapping[str, str]) -> None:
         """Run a module of this package in a Python that imports what this one does."""

@@ -46,7 +46,7 @@ def _flags_in(command: str) -> tuple[str, ...]:
 
 def _ask_torch(accelerator: Accelerator, toolchain: Toolchain, limited_api: bool, supervisor: Supervisor) -> Any:
     folder = os.path.join(supervisor.workspace, "torch")
-    os.makedirs(folder)
+    os.mkdir(folder)
     # With a .cu source, torch would check versions by tables of its own, which cannot be overridden.
     suffix = {".cu": ".cuh"}.get(first := "".join(accelerator.device_suffixes[:1]), first)
     variables = dict.fromkeys(("CUDA_HOME", "ROCM_HOME", "SYCL_HOME"), toolchain.root) if toolchain.root else {}

@@ -70,8 +70,8 @@ def _unpack(path: str, folder: str) -> dict[str, Any]:
             if not facts or not content or facts["size"] != member.size:
                 raise Damaged(f"{member.name} is not as {INDEX} lists it")
             destination = os.path.join(folder, member.name)
-            os.makedirs(os.path.dirname(destination), exist_ok=True)
-            with open(destination, "wb") as file:
+            files.make_folder(os.path.dirname(destination))
+            with open(destination, "wb", opener=files.opener) as file:
                 shutil.copyfileobj(content, file)
             if files.hash_file(destination) != facts.get("digest"):
                 raise Damaged(f"{member.name} does not match its digest")

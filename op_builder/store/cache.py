@@ -144,7 +144,9 @@ def _restrict(staged: str) -> None:
 
 def publish(staged: str, record: bytes, *parent: str) -> str:
     """Turn a folder of a workspace into an entry. An equal entry is kept, and a damaged one replaced."""
-    files.write(os.path.join(staged, manifest.MANIFEST), record)
+    # Not `files.write`, which would make an empty folder in place of one that has been cleared away.
+    with open(os.path.join(staged, manifest.MANIFEST), "wb") as file:
+        file.write(record)
     _restrict(staged)
     size, final = size_of(staged), path(*parent, manifest.entry_name(record))
     for attempts_left in reversed(range(8)):
@@ -153,7 +155,8 @@ def publish(staged: str, record: bytes, *parent: str) -> str:
             os.rename(staged, final)
         except OSError as error:
             # Someone else published first, or pruned the empty parent in between.
-            if not attempts_left or error.errno not in (errno.ENOTEMPTY, errno.EEXIST, errno.ENOENT):
+            is_race = error.errno in (errno.ENOTEMPTY, errno.EEXIST, errno.ENOENT) and os.path.isdir(staged)
+            if not attempts_left or not is_race:
                 raise
             if _same_files(staged, final):
                 break
@@ -165,12 +168,19 @@ def publish(staged: str, record: bytes, *parent: str) -> str:
     return final
 
 
-def install(described: Manifest, library: bytes, key: str) -> Entry:
-    """Add a binary that was built elsewhere."""
-    if files.sha256(library) != described.digest:
-        raise manifest.Damaged("its library does not match its manifest")
+def _install(described: Manifest, library: bytes, key: str) -> Entry:
     with workspace() as folder:
         staged = Entry(os.path.join(folder, "entry"), described)
         files.write(staged.library, library)
         os.chmod(staged.library, 0o755)
         return Entry(publish(staged.folder, described.encode(), "ops", described.name, key), described)
+
+
+def install(described: Manifest, library: bytes, key: str) -> Entry:
+    """Add a binary that was built elsewhere."""
+    if files.sha256(library) != described.digest:
+        raise manifest.Damaged("its library does not match its manifest")
+    try:
+        return _install(described, library, key)
+    except FileNotFoundError:  # the cache was removed meanwhile
+        return _install(described, library, key)

@@ -85,6 +85,8 @@ def _connect(url: str) -> tuple[Any, str]:
         except Exception as error:
             raise _Failure(error) from None
         filesystem, root = _bounded(lambda: fsspec.core.url_to_fs("::".join(links)))
+        if "dir" in filesystem.protocol:  # `dir://a::s3://b` is a long way to say `s3://b/a`
+            filesystem, root = filesystem.fs, f"{filesystem.path}/{root}"
         _filesystems[os.getpid(), url] = filesystem, root.rstrip("/")
     return _filesystems[os.getpid(), url]
 
@@ -147,11 +149,15 @@ def fetch(request: Request, suits: Callable[[Manifest], bool]) -> Entry | None:
     return None
 
 
-def _has_folders(filesystem: Any) -> bool:
-    """An object store has none, and there `makedirs` would create a bucket. fsspec's are the asynchronous ones."""
-    while hasattr(getattr(filesystem, "fs", None), "async_impl"):  # a chained URL wraps the store
-        filesystem = filesystem.fs
-    return not filesystem.async_impl
+def _check_bucket(store: Any, root: str) -> None:
+    """Some servers create a bucket for whatever is put into one, and so for a typo."""
+    bucket = store.split_path(root)[0]
+    try:
+        store.ls(bucket)
+    except FileNotFoundError:
+        raise FileNotFoundError(f"there is no bucket {bucket!r}") from None
+    except PermissionError:  # access may be limited to a folder
+        pass
 
 
 def push(request: Request, entry: Entry) -> None:
@@ -165,8 +171,11 @@ def push(request: Request, entry: Entry) -> None:
 
         def upload() -> bool:
             is_new = bool(root) and not filesystem.exists(root)
-            if _has_folders(filesystem):
+            # fsspec's object stores are its asynchronous ones. They have no folders, and `makedirs` creates a bucket.
+            if not filesystem.async_impl:
                 filesystem.makedirs(folder, exist_ok=True)
+            elif is_new and hasattr(filesystem, "split_path"):
+                _check_bucket(filesystem, root)
             filesystem.put_file(entry.library, f"{stem}.bin")
             filesystem.pipe_file(f"{stem}.json", entry.manifest.encode())  # last: readers go by the manifest
             return is_new

@@ -10,8 +10,9 @@ import torch
 import op_builder
 from op_builder import CompileError, CUDAOpBuilder, ROCmOpBuilder, Unavailable, options
 from op_builder.accelerator import backend
-from op_builder.builders import serving, shipping
+from op_builder.builders import kernels, shipping, specify
 from op_builder.cli import main
+from op_builder.live.op import best_for
 from op_builder.ops.bundled import BUILDERS
 from op_builder.store import bundle
 from tests.support import define, kernel_op, require_toolchain, run_python, unique_name
@@ -39,18 +40,13 @@ def code_objects(library, scratch):
     return set(re.findall(r"gfx\S+", listed))
 
 
-def is_registered(operator):
-    return torch._C._dispatch_has_kernel_for_dispatch_key(operator.call_native.name(), "CUDA")
-
-
 @pytest.mark.parametrize("builder", [each for each in BUILDERS if each._BACKEND == "cuda"], ids=lambda each: each.NAME)
 def test_each_bundled_op_builds_from_its_cuda_source_and_registers(builder, tmp_path):
     with options.override(accelerator="rocm", targets="gfx90a gfx942 gfx1100", name_suffix="_rocm"):
         assert code_objects(builder.build(), tmp_path) == {"gfx90a", "gfx942", "gfx1100"}
-        (operator,) = serving.define([builder])
-        assert not is_registered(operator)
-        builder.load()
-        assert is_registered(operator)
+        (op,) = kernels.load_ops(builder, specify.spec(builder))
+    with options.override(jit=False, cache_dir=tmp_path):
+        assert op.kernel_for("cuda")
 
 
 def test_targets_with_features_from_the_variable(monkeypatch, tmp_path):
@@ -186,13 +182,17 @@ def test_a_bundle_serves_the_gpus_that_it_covers(tmp_path, monkeypatch):
 
 def test_lazy_gives_cuda_tensors_to_the_backend_of_torchs_build(monkeypatch):
     nvidia, amd = kernel_op("", *SCHEMAS, base=CUDAOpBuilder), fill()
+
+    def chosen(*builders):
+        return best_for("cuda", map(kernels.provider_of, builders)).backend
+
     monkeypatch.setattr(torch.version, "cuda", "13.0")
-    assert serving.best_for("cuda", [amd, nvidia]) is nvidia
+    assert chosen(amd, nvidia) == "cuda"
     with pytest.raises(Unavailable, match="is for rocm, and torch .* is for other GPUs"):
         amd.load()
     monkeypatch.setattr(torch.version, "cuda", None)
     monkeypatch.setattr(torch.version, "hip", "6.2")
-    assert serving.best_for("cuda", [nvidia, amd]) is amd
+    assert chosen(nvidia, amd) == "rocm"
     assert op_builder.lazy(nvidia, amd).fill
 
 
