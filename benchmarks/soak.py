@@ -23,7 +23,7 @@ import torch
 
 import op_builder
 from benchmarks.harness import scratch
-from op_builder.store import care
+from op_builder.store import eviction
 
 HANG_SECONDS = 180
 _SOURCE = """#include <op_builder/tensor.h>
@@ -69,7 +69,7 @@ def _work(folder: Path, seed: int, locks: bool) -> None:
                 _edit(folder, draw.choice(list(_TEMPLATES)))
                 _record(folder, "edit")
             elif action < 0.06:
-                care.prune(draw.choice([0, 50_000]))
+                eviction.prune(draw.choice([0, 50_000]))
                 _record(folder, "prune")
             else:
                 found, before = torch.zeros(2, dtype=torch.int64), [_version(folder, name) for name in _TEMPLATES]

@@ -10,11 +10,11 @@ from typing import Any
 
 from op_builder import options
 from op_builder.cli import shared
-from op_builder.store import cache, care, manifest
+from op_builder.store import cache, eviction, manifest
 
 
 def summary() -> dict[str, Any]:
-    items = care.items()
+    items = eviction.items()
     entries = []
     for item in reversed(items):
         if item.area in ("ops", "imported"):
@@ -53,12 +53,12 @@ def _show_freed(arguments: argparse.Namespace, freed: int) -> None:
 def prune(arguments: argparse.Namespace) -> None:
     """Remove the leftovers of killed builds, and the least recently used entries beyond the limit."""
     with options.override(cache_limit=arguments.limit or options.cache_limit):
-        _show_freed(arguments, care.prune(options.cache_limit) if options.cache_limit else care.sweep())
+        _show_freed(arguments, eviction.prune(options.cache_limit) if options.cache_limit else eviction.sweep())
 
 
 def clear(arguments: argparse.Namespace) -> None:
     """Remove all that can be built or imported again. Tuning results stay, unless --tuning is given."""
-    freed = care.prune(0)
+    freed = eviction.prune(0)
     if arguments.tuning:
         freed += cache.size_of(cache.path("tuning"))
         cache.discard(cache.path("tuning"))
@@ -67,10 +67,10 @@ def clear(arguments: argparse.Namespace) -> None:
 
 def verify(arguments: argparse.Namespace) -> int:
     """Check each entry against its digests. Exits with 1 if one is damaged and stays."""
-    damaged = list(care.damaged())
+    damaged = list(eviction.damaged())
     if arguments.remove:
         for item, _ in damaged:
-            care.remove(item)
+            eviction.remove(item)
     lines = [f"{item.path}: {reason}{'; removed' if arguments.remove else ''}" for item, reason in damaged]
     shared.show(arguments, {item.path: reason for item, reason in damaged}, "\n".join(lines) or "no entry is damaged")
     return int(bool(damaged) and not arguments.remove)

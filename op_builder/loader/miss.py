@@ -14,7 +14,7 @@ from op_builder.errors import CompileError, OpBuilderError, Unavailable
 from op_builder.loader import search
 from op_builder.loader.search import Verdict
 from op_builder.spec import Spec
-from op_builder.store import cache, care, locks
+from op_builder.store import cache, eviction, locks
 from op_builder.store.manifest import Entry
 from op_builder.store.request import Request
 
@@ -87,7 +87,7 @@ def _attempt(spec: Spec, request: Request, failed: Mapping[str, str], stamps: St
         from op_builder.store import remote
 
         remote.push(latest, entry)
-    care.after_build(keep=entry.folder)
+    eviction.after_build(keep=entry.folder)
     if spec.to_run and (reason := search.refusal(spec, latest, entry.manifest, shipped=True)):
         raise Unavailable(f"{name!r} was built, but cannot run here: it {reason}.")
     return Verdict(search.CACHE, entry.folder, entry, None)

@@ -46,7 +46,7 @@ def judge(origin: str, folder: str, decide: Callable[[Manifest], str | None]) ->
 
 
 def _shipped_folders(name: str, home: str | None) -> list[tuple[str, str]]:
-    prebuilt = files.children(os.path.join(home, cache.SHELF, name)) if home else []
+    prebuilt = files.children(os.path.join(home, cache.PREBUILT_FOLDER, name)) if home else []
     return [
         *((PREBUILT, at) for at in prebuilt),
         *((BUNDLE, at) for at in files.children(cache.path("imported", name))),

@@ -23,7 +23,7 @@ from op_builder.store import manifest
 from op_builder.store.manifest import Entry, Manifest
 
 # Beside a package's builders, this folder holds NAME/ENTRY for each prebuilt op.
-SHELF = "_prebuilt_ops"
+PREBUILT_FOLDER = "_prebuilt_ops"
 LEDGER = "ledger"
 
 

@@ -107,13 +107,13 @@ class BuildExtension(build_ext):
         else:
             shipments = shipping.build(requested)
         for builder in self._ops:
-            shutil.rmtree(os.path.join(self._folder(_package(builder)), cache.SHELF), ignore_errors=True)
+            shutil.rmtree(os.path.join(self._folder(_package(builder)), cache.PREBUILT_FOLDER), ignore_errors=True)
             self._add_sources(builder)
         for builder, entries, tables in shipments:
             folder, name = self._folder(_package(builder)), describe.name_of(builder)
             for entry in entries:
                 for source in (os.path.join(entry.folder, manifest.MANIFEST), entry.library):
-                    self._copy(source, os.path.join(folder, cache.SHELF, name, *source.split("/")[-2:]))
+                    self._copy(source, os.path.join(folder, cache.PREBUILT_FOLDER, name, *source.split("/")[-2:]))
             for table in tables:
                 self._copy(table, os.path.join(folder, SHIPPED, name, os.path.basename(table)))
         self._tag([entry.manifest for shipment in shipments for entry in shipment.entries])

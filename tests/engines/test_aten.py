@@ -5,7 +5,7 @@ import torch
 
 import op_builder
 from op_builder import RestartRequired
-from op_builder.store import care
+from op_builder.store import eviction
 from tests.support import unique_name
 
 SOURCE = """
@@ -38,7 +38,7 @@ def test_an_extension_is_built_edited_precompiled_and_reloaded(compiler):
             == getattr(torch.ops, name).shifted(torch.ones(1)).item()
             == 3
         )
-    assert [item.size > 10**8 for item in care.items() if item.area == "headers"] == [True]
+    assert [item.size > 10**8 for item in eviction.items() if item.area == "headers"] == [True]
 
     with pytest.raises(RestartRequired, match=rf"TORCH_LIBRARY\({name}\) is loaded already"):
         load(3, library)

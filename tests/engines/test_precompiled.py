@@ -6,7 +6,7 @@ import pytest
 
 from op_builder import options
 from op_builder.engines import precompiled, torch_flags
-from op_builder.store import care
+from op_builder.store import eviction
 from tests.support import Compiler, Project, require
 
 FIRST = "// A comment.\n/* And\nanother. */\n#include <torch/extension.h>\n"
@@ -29,7 +29,7 @@ def compiler(request, tmp_path, monkeypatch):
 
 
 def headers():
-    return [item for item in care.items() if item.area == "headers"]
+    return [item for item in eviction.items() if item.area == "headers"]
 
 
 def was_used(compiler):
@@ -74,7 +74,7 @@ def test_it_counts_towards_the_limit_and_a_damaged_one_is_passed_over(compiler, 
     next(cache.glob("headers/*/*/*/part.gch")).write_bytes(b"garbled")
     made.edit(3, FIRST)
     assert made.value() == 13 and not was_used(compiler)
-    care.prune(headers()[0].size - 1)
+    eviction.prune(headers()[0].size - 1)
     assert not headers()
     made.edit(4, FIRST)
     with options.override(cache_limit="1GB"):

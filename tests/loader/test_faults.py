@@ -12,7 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from op_builder import CompileError, OpBuilderError, Unavailable, options
-from op_builder.store import care
+from op_builder.store import eviction
 from tests.support import Project, finish, is_running, require, run_python, start_python, wait_until
 
 ONCE = '[ -e "$here/once" ] || {{ touch "$here/once"; {}; }}'
@@ -39,12 +39,12 @@ def test_sigkill_at_each_stage_of_a_build_and_publish(project, compiler, cache):
     done = run_python(
         project.script("""
         import itertools, shutil, signal
-        from op_builder.store import care
+        from op_builder.store import eviction
         project.builder().build()
         for stage in itertools.count(1):
-            for item in care.items():
+            for item in eviction.items():
                 if item.area in ("ops", "objects"):
-                    care.remove(item)
+                    eviction.remove(item)
             if not os.fork():
                 steps = itertools.count(1)
                 def die(event, args):
@@ -54,7 +54,7 @@ def test_sigkill_at_each_stage_of_a_build_and_publish(project, compiler, cache):
                 project.builder().build()
                 os._exit(0)
             survived = os.wait()[1] == 0
-            assert not list(care.damaged())
+            assert not list(eviction.damaged())
             if not os.fork():
                 os._exit(project.value())
             assert os.waitstatus_to_exitcode(os.wait()[1]) == 11, stage
@@ -64,7 +64,7 @@ def test_sigkill_at_each_stage_of_a_build_and_publish(project, compiler, cache):
         """)
     )
     assert int(done.stdout) > 8
-    care.sweep()
+    eviction.sweep()
     assert not list(cache.glob("tmp/*"))
 
 
@@ -141,7 +141,7 @@ def test_without_locks_builders_race_to_one_good_entry(project, cache, monkeypat
     others = [start_python(project.script(code)) for _ in range(2)]
     assert project.value() == 11
     assert [finish(process).stdout for process in others] == ["11", "11"]
-    assert not list(care.damaged())
+    assert not list(eviction.damaged())
 
 
 @pytest.mark.core
@@ -223,7 +223,7 @@ def test_a_damaged_entry_is_a_miss(project, cache, pattern, damage):
     victim.write_bytes(DAMAGE[damage](victim.read_bytes()))
     assert "damaged" in project.builder().explain()
     assert project.value() == 11
-    assert not list(care.damaged())
+    assert not list(eviction.damaged())
 
 
 def test_damaged_objects_and_probes_are_misses(project, cache):
@@ -268,7 +268,7 @@ def test_a_disk_that_fills_at_any_point_gives_a_clear_error_and_no_damage(projec
     (disk := tmp_path / "disk").mkdir()
     done = run_python(
         project.script(f"""
-        from op_builder.store import care
+        from op_builder.store import eviction
         root = op_builder.options.cache_dir / {cache.name!r}
         shutil.copytree({str(cache / "probes")!r}, root / "probes")
         root.chmod(0o755)
@@ -280,7 +280,7 @@ def test_a_disk_that_fills_at_any_point_gives_a_clear_error_and_no_damage(projec
                 break
             except op_builder.OpBuilderError as error:
                 assert "no space is left" in str(error) or "disk is full" in str(error), error
-                assert not list(care.damaged())
+                assert not list(eviction.damaged())
         """),
         *in_own_mounts(f"mount -t tmpfs -o size=16m tmpfs {disk}"),
         OP_BUILDER_CACHE_DIR=disk,

@@ -18,7 +18,7 @@ import pytest
 
 from op_builder import CompileError, OpBuilderError, Unavailable, console, files, options
 from op_builder.accelerator import processes
-from op_builder.store import care, pins
+from op_builder.store import eviction, pins
 from tests.support import is_running, require, run_python, wait_until
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
@@ -134,7 +134,7 @@ def test_a_pid_namespace_that_sees_the_outer_proc(cache):
         """
         import os, sys
         from op_builder.accelerator import processes
-        from op_builder.store import cache, care
+        from op_builder.store import cache, eviction
         # As ninja does, this puts a child in a process group of its own.
         child = "import os, time; os.fork() or (os.setpgid(0, 0), print(os.getpid(), flush=True)); time.sleep(600)"
         try:
@@ -145,7 +145,7 @@ def test_a_pid_namespace_that_sees_the_outer_proc(cache):
             print(os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]))  # as process 1, this one has adopted it
         with cache.workspace() as own:
             os.mkdir(dead := own.replace("-1-", f"-{OUTER}-"))
-            care.sweep()
+            eviction.sweep()
             print(os.path.exists(own), os.path.exists(dead))
         """.replace("{OUTER}", str(os.getpid())),
         "timeout",
@@ -244,8 +244,8 @@ def test_on_a_network_an_entry_is_evicted_only_once_nobody_has_it_loaded(kernel,
     assert pins.is_on_network("/proc")
     monkeypatch.setattr(pins, "is_on_network", lambda path: True)
     library = kernel.builder().build()
-    assert in_a_fork(lambda: (kernel.value(), care.prune(0) > 0, library.exists())) == "(11, True, True)"
-    care.prune(0)
+    assert in_a_fork(lambda: (kernel.value(), eviction.prune(0) > 0, library.exists())) == "(11, True, True)"
+    eviction.prune(0)
     assert not library.exists()
 
 

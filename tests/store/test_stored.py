@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 
 from op_builder import OpBuilderError, files, options
 from op_builder.cli import main
-from op_builder.store import bundle, care, manifest
+from op_builder.store import bundle, eviction, manifest
 
 WRONG = [
     None,
@@ -118,7 +118,7 @@ def test_variations_of_every_other_file_in_the_cache(kernel, cache):
             elif path.name != manifest.MANIFEST and path.parent.exists():
                 files.write(str(path), json.dumps(wrong))
         assert kernel.builder().explain() and main(["cache", "list"]) == 0
-        list(care.damaged())
+        list(eviction.damaged())
         assert kernel.value(extra_ldflags=[f"-Wl,--defsym=unused={attempt}"]) == 11
 
 

@@ -8,25 +8,25 @@ import pytest
 from op_builder import OpBuilderWarning, Unavailable, files, options
 from op_builder.cli import main
 from op_builder.store import cache as layout
-from op_builder.store import care
+from op_builder.store import eviction
 
 
 def test_builds_evict_the_least_recently_used(kernel):
     first, second = (kernel.builder(defines={"EXTRA": extra}) for extra in (1, 2))
     paths = [first.build(), second.build()]
-    for item in care.items():
+    for item in eviction.items():
         os.utime(item.path, (0, 1000))
     first.build()  # a hit counts as a use
     options.cache_limit = limit = int(3.6 * paths[0].stat().st_size)
     third = kernel.builder(defines={"EXTRA": 3}).build()
     assert third.exists() and not paths[1].exists()
-    assert sum(item.size for item in care.items()) <= limit
+    assert sum(item.size for item in eviction.items()) <= limit
 
 
 def test_prune_goes_by_last_use(kernel):
     builders = [kernel.builder(defines={"EXTRA": extra}) for extra in (1, 2)]
     paths = [builder.build() for builder in builders]
-    for item in care.items():
+    for item in eviction.items():
         os.utime(item.path, (0, 1000))
     builders[0].build()
     assert main(["cache", "prune", "--limit", str(int(1.5 * paths[0].stat().st_size))]) == 0
@@ -68,7 +68,7 @@ def test_leftovers_go_once_their_builder_is_dead_or_silent(cache):
     for owner, touched in owners.items():
         (folder := cache / "tmp" / f"{owner}-{'0' * 12}").mkdir(parents=True)
         os.utime(folder, (touched, touched))
-    care.sweep()
+    eviction.sweep()
     assert {path.name[:-13] for path in (cache / "tmp").iterdir()} == {f"{here}-{os.getpid()}", f"{there}-1"}
 
 
