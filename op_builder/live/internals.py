@@ -68,7 +68,8 @@ def _code(prefix: str, dtype: str) -> int | None:
 
 def is_fx_tracing() -> bool:
     tracing = torch.fx._symbolic_trace
-    return bool(getattr(tracing, "_get_is_fx_tracing", tracing.is_fx_tracing)())
+    # Where the newer function exists, the older one prints a warning.
+    return bool(getattr(tracing, "is_fx_symbolic_tracing", tracing.is_fx_tracing)())
 
 
 def set_default_fake(qualified_name: str, function: Callable[..., Any], library: torch.library.Library) -> None:

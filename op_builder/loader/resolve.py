@@ -10,7 +10,7 @@ from op_builder import console
 from op_builder.accelerator import BACKENDS, backend, runtime
 from op_builder.accelerator.base import Accelerator
 from op_builder.errors import OpBuilderError, Unavailable
-from op_builder.loader import process, search
+from op_builder.loader import process, recording, search
 from op_builder.loader.process import Library
 from op_builder.loader.search import Verdict
 from op_builder.spec import Spec
@@ -31,8 +31,16 @@ def _verdict(spec: Spec, failed: Mapping[str, str]) -> tuple[Verdict, Entry]:
     return found, found.entry
 
 
+def _note_use(spec: Spec, used: Entry) -> None:
+    """Tuning opens every variant to measure it, and notes for itself those that go on to serve."""
+    if not spec.tuning or spec.choice == spec.tuning.choices[spec.tuning.default]:
+        recording.note_binary(used)
+
+
 def entry(spec: Spec) -> Entry:
-    return _verdict(spec, {})[1]
+    found = _verdict(spec, {})[1]
+    _note_use(spec, found)
+    return found
 
 
 def is_for_other_torch(own: Accelerator) -> bool:
@@ -70,9 +78,12 @@ def library(spec: Spec, shares_symbols: bool = False) -> Library | None:
         found, chosen = _verdict(spec, failed)
         is_shipped = found.origin in (search.PREBUILT, search.BUNDLE)
         try:
-            return process.open_library(chosen, plan, is_shipped, shares_symbols, depends)
+            loaded = process.open_library(chosen, plan, is_shipped, shares_symbols, depends)
         except process.NotOpened as error:
             if is_shipped:
                 failed[chosen.manifest.digest] = f"does not load: {error}"
             elif os.path.exists(chosen.library):  # else it was pruned a moment ago, and is built again
                 raise Unavailable(f"{plan.name!r} was built, but does not load: {error}{error.advice}") from None
+        else:
+            _note_use(spec, chosen)
+            return loaded

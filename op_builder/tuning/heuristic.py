@@ -11,8 +11,14 @@ from op_builder.tuning.features import Context
 _MARGIN = 2
 
 
+def same_hardware(one: Mapping[str, Any], other: Mapping[str, Any]) -> bool:
+    """A CPU's cache size does not count: it is reported differently without lscpu, as in a slim image."""
+    is_cpu = any(isinstance(part, str) for part in other.get("device_capa", ()))
+    return {**one, "shared_memory": None} == {**other, "shared_memory": None} if is_cpu else one == other
+
+
 def same_kind_of_hardware(one: Mapping[str, Any], other: Mapping[str, Any]) -> bool:
-    return all(one.get(field) == other.get(field) for field in ("device_capa", "shared_memory"))
+    return same_hardware(one, other) or all(one.get(f) == other.get(f) for f in ("device_capa", "shared_memory"))
 
 
 def hardware_name(hardware: Mapping[str, Any]) -> str:

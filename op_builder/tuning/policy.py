@@ -17,7 +17,7 @@ from op_builder.live.binary import Binary
 from op_builder.live.direct import Kernel
 from op_builder.live.op import Op
 from op_builder.live.variants import Outdated, Variants
-from op_builder.loader import resolve
+from op_builder.loader import recording, resolve
 from op_builder.spec import Hooks, Spec
 from op_builder.store import locks
 from op_builder.tuning import features, heuristic, tables
@@ -96,9 +96,11 @@ class Tuned:
             return self._measured[device, bucket], WINNER
         own = [table for table in self._tables.values() if table["name"] == space.op]
         here = self.hardware(device) if own else {}
-        stored = [t["winners"].get(bucket) for t in own if t.get("content") == self._content and t["hardware"] == here]
+        measured_here = (table for table in own if heuristic.same_hardware(table["hardware"], here))
+        stored = [table["winners"].get(bucket) for table in measured_here if table.get("content") == self._content]
         winners = [winner for winner in stored if winner and winner["choice"] in space.choices]
         if winner := next(filter(self._is_as_checked, winners), None):
+            self._note_winner(device, bucket, winner)
             return winner["choice"], WINNER
         if winners:
             return space.default, UNCHECKED
@@ -107,8 +109,21 @@ class Tuned:
             context = features.extended(context, space.derived)
             applies = not space.precondition or space.precondition(context)
             if applies and (choice := heuristic.predict(learned[0], context)):
+                recording.note_table(self._spec.base.name, learned[0])
                 return choice, HEURISTIC
         return space.default, DEFAULT
+
+    def _head(self, device: torch.device) -> dict[str, Any]:
+        """What names a table of winners."""
+        backend_name, hardware = self._spec.base.backend, self.hardware(device)
+        return {"name": self.space.op, "backend": backend_name, "content": self._content, "hardware": hardware}
+
+    def _note_winner(self, device: torch.device, bucket: str, winner: Mapping[str, Any]) -> None:
+        """Alone, since the binaries of its table's other winners are not recorded."""
+        table = {"format": tables.FORMAT, **self._head(device), "winners": {bucket: winner}}
+        recording.note_table(self._spec.base.name, table)
+        if isinstance(binary := self._binary(winner["choice"]), Binary):
+            recording.note_binary(binary.library.entry)
 
     def _is_as_checked(self, winner: Mapping[str, Any]) -> bool:
         """A table is named after the default's inputs, and another variant may read further files."""
@@ -138,6 +153,7 @@ class Tuned:
             if isinstance(binary, OpBuilderError):
                 console.warn_once(f"{self.space.op} uses its default in place of {choice}: {binary}")
                 binary = self._default
+            recording.note_binary(binary.library.entry)
             self._kernels[choice] = results.kernel_of(signature, binary.function(signature), self._hooks.outputs)
         return self._kernels[choice]
 
@@ -181,8 +197,8 @@ class Tuned:
         winner = self._binaries[best]
         assert isinstance(winner, Binary)
         self._measured[device, bucket] = best
-        head = {"name": space.op, "backend": self._spec.base.backend, "content": self._content}
         inputs = tables.further_inputs(winner.manifest, self._default.manifest)
         result = {"choice": best, "milliseconds": times[best], "dropped": dropped, "inputs": inputs}
-        tables.add_winner(self._spec.base.name, {**head, "hardware": self.hardware(device)}, bucket, result)
+        tables.add_winner(self._spec.base.name, self._head(device), bucket, result)
+        self._note_winner(device, bucket, result)
         return times

@@ -62,8 +62,10 @@ class Tuning(Space):
             if "tree" in table:
                 applies = heuristic.fits(table, self.choices, here)
                 lines.append(f"  heuristic {path}: {'applies' if applies else f'is for {source}'}")
-            elif table["hardware"] != here or table["content"] != content:
-                lines.append(f"  winners {path}: are for {source if table['hardware'] != here else 'other sources'}")
+            elif not heuristic.same_hardware(table["hardware"], here):
+                lines.append(f"  winners {path}: are for {source}")
+            elif table["content"] != content:
+                lines.append(f"  winners {path}: are for other sources")
             else:
                 for bucket, winner in table["winners"].items():
                     lines.append(f"  stored winner for {bucket}: {winner['choice']}")
