@@ -96,7 +96,25 @@ OP_BUILDER_EXPORT Method op_builder_direct_{name} = {{"{name}", reinterpret_cast
     return text + "}\n"
 
 
-def sources(signatures: Sequence[Signature], forms: Sequence[Form]) -> dict[str, str]:
+def _for_hosts(pairs: Sequence[tuple[Signature, Form]], is_specialized: bool) -> str:
+    """What `<op_builder/host.h>` needs to define the ops without Python."""
+    rows = []
+    for signature, form in pairs:
+        on_host = "".join(str(int(each.on_host)) for each in signature.arguments)
+        hook = "specialize" if is_specialized else "outputs" if form.fills else ""
+        for each in filter(None, (signature, signature.without_aliases)):
+            texts = each.schema(), signature.function, on_host, hook
+            rows.append(", ".join(json.dumps(text, ensure_ascii=False) for text in texts))
+    listed = ",\n  ".join([*rows, "nullptr, nullptr, nullptr, nullptr"])
+    return f"""extern "C" {{
+OP_BUILDER_EXPORT const char* op_builder_device_2 = kGpuType;
+OP_BUILDER_EXPORT const char* op_builder_ops_2[] = {{
+  {listed}}};
+}}
+"""
+
+
+def sources(signatures: Sequence[Signature], forms: Sequence[Form], is_specialized: bool = False) -> dict[str, str]:
     pairs = list(zip(signatures, forms, strict=True))
     prototypes = "\n".join(_prototype(*pair) for pair in pairs)
     needed = [name for name in _STANDARD if any(f"std::{name}{end}" in prototypes for end in "<>,)& ")]
@@ -112,6 +130,7 @@ def sources(signatures: Sequence[Signature], forms: Sequence[Form]) -> dict[str,
         *(f"#include <op_builder/detail/{part}.h>" for part in parts),
         "\nnamespace op_builder::detail {\n",
         *(_functions(*pair) for pair in pairs),
+        _for_hosts(pairs, is_specialized),
         "}  // namespace op_builder::detail\n",
     ]
     return {SIGNATURES: "\n".join(header), BINDING: "\n".join(binding)}
@@ -119,4 +138,4 @@ def sources(signatures: Sequence[Signature], forms: Sequence[Form]) -> dict[str,
 
 def for_plan(plan: Plan) -> dict[str, str]:
     signatures = schema.parse(plan.schemas)
-    return sources(signatures, definitions.forms(plan, signatures))
+    return sources(signatures, definitions.forms(plan, signatures), "OP_BUILDER_SPECIALIZED" in plan.defines)

@@ -124,6 +124,13 @@ class Signature(Record):
     def can_be_direct(self) -> bool:
         return all(BASES[each.base].letter for each in (*self.arguments, *self.results))
 
+    @property
+    def without_aliases(self) -> Signature | None:
+        """For an op that returns an argument, the twin that does not. Compiled graphs call that one."""
+        if len(self.new_results) == len(self.results):
+            return None
+        return self._replace(name=f"_{self.function}_writes", results=self.new_results)
+
     def native(self, fills: bool) -> Signature:
         """As the C++ function has it. One that `fills` takes its results as further arguments."""
         plain = [each._replace(keyword_only=False, has_default=False, default=None) for each in self.arguments]

@@ -59,13 +59,12 @@ class Dispatched:
         internals.set_default_fake(self.name, self._fake, library)
         own_keys = [getattr(Key, key) for key in ("CompositeExplicitAutograd", *_AUTOGRAD_KEYS)]
         self.registrations = internals.registrations(self.overload, own_keys)
-        if len(signature.new_results) < len(signature.results):
-            self._trace_without_aliases(namespace)
+        if plain := signature.without_aliases:
+            self._trace_without_aliases(namespace, plain)
 
-    def _trace_without_aliases(self, namespace: str) -> None:
+    def _trace_without_aliases(self, namespace: str, plain: Signature) -> None:
         """torch.compile cannot take an op that returns an argument. In its graphs, a twin that does not stands in."""
         signature = self.signature
-        plain = signature._replace(name=f"_{signature.function}_writes", results=signature.new_results)
         self.twin = twin = Dispatched(namespace, plain, _WithoutAliases(signature, self._source), signature.name)
 
         def decompose(*args: Any, **kwargs: Any) -> Any:
