@@ -12,6 +12,14 @@ class Silu(op_builder.OpBuilder):
     def outputs(self, op: str, *args: Any) -> Any:
         return args[0].new_empty(args[0].shape)
 
+    def setup_context(self, op: str, ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+        ctx.save_for_backward(*inputs)
+
+    def backward(self, op: str, ctx: Any, *grads: Any) -> Any:
+        from fastsilu.functional import ops  # imports torch, which setup.py must do without
+
+        return ops.silu_backward(grads[0].contiguous(), *ctx.saved_tensors) if op == "silu" else None
+
 
 class SiluCPU(Silu, op_builder.CPUOpBuilder):
     def sources(self) -> list[str]:

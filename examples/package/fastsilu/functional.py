@@ -18,17 +18,8 @@ class PureTorch:
         return grad * x.sigmoid() * (1 + x * (1 - x.sigmoid()))
 
 
-def _save(ctx: Any, inputs: tuple[torch.Tensor], output: torch.Tensor) -> None:
-    ctx.save_for_backward(*inputs)
-
-
-def _backward(ctx: Any, grad: torch.Tensor) -> Any:
-    return _ops.silu_backward(grad.contiguous(), *ctx.saved_tensors)
-
-
-_ops = op_builder.lazy(SiluCPU(), SiluCUDA(), fallback=PureTorch)
-torch.library.register_autograd(_ops.silu.default, _backward, setup_context=_save)
+ops = op_builder.lazy(SiluCPU(), SiluCUDA(), fallback=PureTorch)
 
 
 def silu(x: torch.Tensor) -> Any:
-    return _ops.silu(x.contiguous())
+    return ops.silu(x.contiguous())
