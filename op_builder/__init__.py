@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from op_builder.builders.inline import load, load_inline
     from op_builder.builders.lazy import lazy
     from op_builder.builders.parallel import build_all
+    from op_builder.handle import Handle
     from op_builder.wheels.command import BuildExtension
 
 __all__ = [
@@ -27,6 +28,7 @@ __all__ = [
     "CPUOpBuilder",
     "CUDAOpBuilder",
     "CompileError",
+    "Handle",
     "OpBuilder",
     "OpBuilderError",
     "OpBuilderWarning",
@@ -55,6 +57,7 @@ _HOMES = {
     "builders.inline" if sys.platform == "linux" else "builders.handoff": ("load", "load_inline"),
     "builders.lazy": ("lazy",),
     "builders.parallel": ("build_all",),
+    "handle": ("Handle",),
     "wheels.command": ("BuildExtension",),
 }
 

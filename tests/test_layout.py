@@ -25,7 +25,7 @@ LAYERS = [
     "accelerator",
     "files",
     "console options",
-    "errors record shapes",
+    "errors record shapes handle",
 ]
 DEPTH = {name: depth for depth, line in enumerate(LAYERS) for name in line.split()}
 

@@ -141,6 +141,8 @@ class Signature(Record):
 
     def values(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> tuple[Any, ...]:
         """All arguments by position. The dispatcher leaves out those that have their default value."""
+        if len(args) == len(self.arguments):
+            return args
         return (*args, *(kwargs.get(each.name, each.default) for each in self.arguments[len(args) :]))
 
     def call(self, function: Callable[..., Any], values: tuple[Any, ...]) -> Any:

@@ -17,7 +17,7 @@ from op_builder.binding.schema import Argument, Signature
 from op_builder.errors import OpBuilderError, Unavailable
 from op_builder.live import direct, internals
 from op_builder.live.direct import Kernel
-from op_builder.live.results import Function, tensors_in
+from op_builder.live.results import Function, tensors_in, with_dtypes
 from op_builder.loader import process
 from op_builder.loader.process import Library
 from op_builder.store import cache
@@ -50,17 +50,10 @@ def _decoded(value: Any, wrappers: str) -> Any:
     return (bool(bits[0]), bits[0], real, complex(real, imag))[kind]
 
 
-def _dtypes(value: Any) -> Any:
-    """In a list, the dispatcher returns dtypes as their codes."""
-    if isinstance(value, list):
-        return list(map(_dtypes, value))
-    return internals.dtype_of(value) if isinstance(value, int) else value
-
-
 def _returned(value: Any, result: Argument) -> Any:
     if result.base == "Scalar":
         return _decoded(value, result.wrappers)
-    return _dtypes(value) if result.base == "ScalarType" else value
+    return with_dtypes(value, result)
 
 
 class _Boxed:

@@ -19,6 +19,7 @@ from op_builder.live.direct import Kernel
 from op_builder.live.internals import Key
 from op_builder.spec import Hooks
 
+_DENSE_KEYS = {Key.CPU: "cpu", Key.CUDA: "cuda", Key.XPU: "xpu"}
 _AUTOGRAD_KEYS = ("AutogradCPU", "AutogradCUDA", "AutogradXPU", "AutogradMeta")
 
 
@@ -41,6 +42,10 @@ class Dispatched:
         self.signature, self.name, self._source = signature, f"{namespace}::{signature.name}", source
         self._described = signature._replace(name=known_as) if known_as else signature
         self._has_host_tensors = any(each.on_host for each in signature.arguments)
+        # An op without results must be there for what it writes, whether or not its schema says so.
+        self._writes = signature.writes or not signature.results
+        self._returns_tensors = any(each.holds_tensors for each in signature.results)
+        self._required = [i for i, each in enumerate(signature.arguments) if each.holds_tensors and not each.wrappers]
         self.twin: Dispatched | None = None
         name, _, overload = signature.name.partition(".")
         self._library = library = torch.library.Library(namespace, "FRAGMENT")
@@ -83,9 +88,13 @@ class Dispatched:
 
     def _compute(self, keyset: Any, /, *args: Any, **kwargs: Any) -> Any:
         values, highest = self.signature.values(args, kwargs), keyset.highestPriorityTypeId()
+        for index in self._required:
+            if values[index] is None:  # torch takes None for an undefined tensor
+                raise RuntimeError(f"{self.name}: {self.signature.arguments[index].name} is None; expected a tensor.")
         # The keys are those of all the tensors, so these three show that each is dense, without a look at thousands.
-        is_plain = highest in (Key.CUDA, Key.XPU) or (highest == Key.CPU and not self._has_host_tensors)
-        device = highest.name.lower() if is_plain else self._checked_device(values)
+        device = _DENSE_KEYS.get(highest)
+        if not device or (device == "cpu" and self._has_host_tensors):
+            device = self._checked_device(values)
         if device == "meta":
             return self._describe(None, values, is_fake=False)
         return self._source.kernel_for(device)(*values)
@@ -119,19 +128,16 @@ class Dispatched:
 
     def _autograd(self, keyset: Any, /, *args: Any, **kwargs: Any) -> Any:
         signature, run = self.signature, partial(internals.below_autograd, self.overload, keyset, args, kwargs)
-        # An op without results must be there for what it writes, whether or not its schema says so.
-        writes = signature.writes or not signature.results
-        if not writes and not any(each.holds_tensors for each in signature.results):
-            return run()
         values = signature.values(args, kwargs)
-        if internals.in_forward_mode():
+        is_differentiable = self._writes or self._returns_tensors
+        if is_differentiable and internals.in_forward_mode():
             unpack: Any = torch.autograd.forward_ad.unpack_dual
             if any(unpack(tensor).tangent is not None for tensor in results.tensors_in(values)):
                 raise RuntimeError(f"{self.name} has no forward-mode derivative.")
         if internals.has_kernel(self.name, Key.Autograd):
             return internals.call_kernel(self.overload, Key.Autograd, args, kwargs)
-        wants_gradient = torch.is_grad_enabled() and internals.any_requires_grad(*values)
-        if writes:
+        wants_gradient = is_differentiable and torch.is_grad_enabled() and internals.any_requires_grad(*values)
+        if self._writes:
             # An exported graph meets this check again when it runs.
             if wants_gradient and not torch.compiler.is_exporting():
                 raise RuntimeError(

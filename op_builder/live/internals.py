@@ -13,6 +13,7 @@ from array import array
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
+from types import MethodType
 from typing import Any
 
 import torch
@@ -104,12 +105,20 @@ def pending_sizes() -> list[Any]:
 
 
 def symbols_in(size: Any) -> tuple[Any, set[Any]]:
-    """A traced size's expression, and the symbols in it."""
-    return (size.node.expr, size.node.expr.free_symbols) if isinstance(size, torch.SymInt) else (size, set())
+    """A traced size's expression, and the data-dependent numbers in it."""
+    if not isinstance(size, torch.SymInt):
+        return size, set()
+    return size.node.expr, set(torch.fx.experimental.symbolic_shapes.free_unbacked_symbols(size))
 
 
 def forget_sizes(fake: Any) -> None:
     fake.item_memo = fake.nonzero_memo = None
+
+
+def usual_call(thing: Any) -> Callable[..., Any]:
+    """What calling an op object does in torch, whatever class it has been given."""
+    usual: Any = torch._ops.OpOverload if isinstance(thing, torch._ops.OpOverload) else torch._ops.OpOverloadPacket
+    return MethodType(usual.__call__, thing)
 
 
 def own_class(thing: Any) -> Any:

@@ -7,13 +7,12 @@ call holds the one that it started with, and no library is ever closed, so a swa
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterable
-from functools import partial
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from op_builder.accelerator.base import Accelerator
 from op_builder.binding.schema import Signature
-from op_builder.live import direct, internals
+from op_builder.live import direct, internals, results
 from op_builder.live.direct import Kernel
 from op_builder.live.dispatch import Dispatched
 from op_builder.loader import process, resolve
@@ -65,7 +64,8 @@ class Op:
         packet, overload = self.dispatched.packet, self.dispatched.overload
         # Among several overloads, only torch knows which a call means.
         self._entries = [overload] if "." in signature.name else [overload, packet]
-        self._usual_calls = [type(each).__call__ for each in self._entries]
+        self._usual_packet_call = internals.usual_call(packet)
+        self._usual_calls = [results.returning_dtypes(signature, internals.usual_call(each)) for each in self._entries]
         for each in self._entries:
             internals.own_class(each)
 
@@ -124,6 +124,11 @@ class Op:
         for device in devices or {*internals.DEVICES, *self._served}:
             self.serve(device, ticket, None)
 
+    def add_providers(self, providers: Mapping[str, Provider]) -> None:
+        """Call this under the lock. It may change the default device, or have added an overload."""
+        self.providers = {**self.providers, **providers}
+        self._open_gate()
+
     def offer_gate(self, gate: int | None) -> None:
         """Any binary's gate serves any op."""
         with process.lock:
@@ -138,15 +143,12 @@ class Op:
         return bool(self._gate and self.dispatched.registrations and fits)
 
     def _open_gate(self) -> None:
-        if not self.is_direct:
-            return
-        assert self._gate and self.dispatched.registrations
-        served = self._served
+        packet, served = self.dispatched.packet, self._served
         targets = {name: (served[name].run, served[name].differentiate) for name in internals.DEVICES if name in served}
-        is_overloaded = len(self.dispatched.packet.overloads()) > 1
-        make = partial(direct.gate, self._gate, self.signature, self.dispatched.registrations, targets)
-        for entry, usual in zip(self._entries, self._usual_calls, strict=True):
-            if entry is self.dispatched.packet and is_overloaded:
-                type(entry).__call__ = usual
-            else:
-                type(entry).__call__ = make(self.default_device(), usual.__get__(entry))
+        for entry, call in zip(self._entries, self._usual_calls, strict=True):
+            if entry is packet and len(packet.overloads()) > 1:
+                call = self._usual_packet_call
+            elif self._gate and self.dispatched.registrations and self.is_direct:
+                known = self.dispatched.registrations
+                call = direct.gate(self._gate, self.signature, known, targets, self.default_device(), call)
+            type(entry).__call__ = staticmethod(call)

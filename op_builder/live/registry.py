@@ -154,11 +154,12 @@ def claim(declared: str, wanted: Wanted) -> list[Op]:
             edit = [signature.schema() for signature, _ in wanted], [each.traced_code for each in everyone]
             chosen = f"{own}_{files.key_of(edit)[:8]}"
         claimed = []
-        for signature, providers in wanted:
+        for signature, _ in wanted:
             if (name := f"{chosen}::{signature.name}") not in known:
                 known[name] = Op(chosen, signature, serving.first_call)
-            claimed.append(op := known[name])
-            op.providers = {**op.providers, **providers}
+            claimed.append(known[name])
+        for op, (_, providers) in zip(claimed, wanted, strict=True):
+            op.add_providers(providers)
             _give_token(declared, op)
         _retire_others(known, claimed, everyone)
         _forget_look_ups(declared)

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from op_builder.binding.schema import Signature
+from op_builder.binding.schema import Argument, Signature
 from op_builder.errors import OpBuilderError
 from op_builder.live import direct, internals
 from op_builder.live.direct import Kernel
@@ -85,6 +85,23 @@ def with_written(signature: Signature, new_results: Sequence[Any], values: Seque
     return packed(
         [values[signature.position(each.name)] if each.name else next(remaining) for each in signature.results]
     )
+
+
+def with_dtypes(value: Any, result: Argument) -> Any:
+    """The dispatcher returns a dtype as its code."""
+    if result.base != "ScalarType":
+        return value
+    if isinstance(value, list):
+        return [with_dtypes(item, result) for item in value]
+    return internals.dtype_of(value) if isinstance(value, int) else value
+
+
+def returning_dtypes(signature: Signature, call: Kernel) -> Kernel:
+    def converted(*args: Any, **kwargs: Any) -> Any:
+        found = unpacked(call(*args, **kwargs), len(signature.results))
+        return packed(list(map(with_dtypes, found, signature.results)))
+
+    return converted if any(each.base == "ScalarType" for each in signature.results) else call
 
 
 def outputs_of(signature: Signature, outputs: Hook) -> Callable[..., Any]:

@@ -51,9 +51,12 @@ def _faked(signature: Signature, returned: Any, values: Sequence[Any]) -> tuple[
 
 def _with_plain_sizes(made: tuple[torch.Tensor, ...], earlier: int, values: Sequence[Any]) -> tuple[torch.Tensor, ...]:
     """Tracing must find each number that `outputs()` read from the data as a size. If not, as in 2n, sizes are new."""
-    pending = internals.pending_sizes()
-    fresh = set(pending[earlier:])
-    if fresh <= {internals.symbols_in(size)[0] for tensor in made for size in tensor.shape}:
+    pending, sizes = internals.pending_sizes(), [internals.symbols_in(size) for each in made for size in each.shape]
+    given = [*values, *(size for each in results.tensors_in(values) for size in each.shape)]
+    known = {symbol for size in given for symbol in internals.symbols_in(size)[1]}
+    # A second trace of the same graph leaves none pending, and must come to the same sizes.
+    fresh = {*pending[earlier:], *(symbol for _, symbols in sizes for symbol in symbols - known)}
+    if fresh <= {expression for expression, _ in sizes}:
         return made
     del pending[earlier:]
     for tensor in results.tensors_in(values):

@@ -11,7 +11,7 @@ from op_builder import OpBuilderError, OpBuilderWarning, options, tuning
 from op_builder.builders import shipping
 from op_builder.cli import main
 from op_builder.tuning import log
-from tests.support import finish, needs_stable_abi, start_python, unique_name
+from tests.support import finish, kernel_op, needs_stable_abi, start_python, unique_name
 
 pytestmark = needs_stable_abi
 
@@ -227,3 +227,71 @@ def test_a_log_of_another_op_is_refused_before_measuring(module, tmp_path):
 def test_a_bad_declaration_is_named(arguments, message):
     with pytest.raises(OpBuilderError, match=message):
         tuning.autotune("f", features=dict, **arguments)(op_builder.CPUOpBuilder)
+
+
+def tuned(builder, op, **arguments):
+    tuning.autotune(op, **{"features": lambda *args: {"any": 1}, **arguments})(type(builder))
+    return builder
+
+
+@pytest.fixture
+def quick():
+    with options.override(bench_warmup=0, bench_repeat=3):
+        yield
+
+
+FAST_OR_SLOW = '#if FAST\n#include "fast.h"\n#else\n#include <unistd.h>\n#define EXTRA (usleep(20000), 0)\n#endif\n'
+
+
+@pytest.mark.parametrize("was_stored_by", ["this release", "format 1"])
+def test_a_winner_is_checked_again_when_a_file_that_only_it_reads_changes(kernel, quick, cache, was_stored_by):
+    kernel.edit(1, FAST_OR_SLOW)
+    kernel.write("fast.h", "#define EXTRA 0\n")
+    builder = tuned(kernel.builder(), "value", space={"FAST": [0, 1]})
+    assert kernel.call(builder.load()) == 11 and "stored winner: FAST=1" in builder.explain()
+    if was_stored_by == "format 1":
+        (path,) = cache.glob("tuning/*/winners-*.json")
+        table = json.loads(path.read_text())
+        path.write_text(
+            json.dumps({**table, "winners": {k: {"choice": v["choice"]} for k, v in table["winners"].items()}})
+        )
+    kernel.write("fast.h", "#define EXTRA 55\n")
+    with options.override(autotune=False):
+        assert kernel.call(builder.load()) == 11
+    assert kernel.call(builder.load()) == 11 and "FAST=1: it disagrees" in builder.explain()
+
+
+@pytest.mark.parametrize("automatic", [False, True])
+def test_a_tuned_op_runs_the_sources_that_were_loaded(kernel, quick, cache, recwarn, automatic):
+    ops = tuned(kernel.builder(), "value", space={"UNUSED": [1, 2]}, automatic=automatic).load()
+    kernel.edit_header(20)
+    assert kernel.call(ops) == 11 and not list(cache.glob("tuning/*/*"))
+    assert ["value.h has changed" in str(each.message) for each in recwarn] == [True][:automatic]
+
+
+@pytest.mark.parametrize("scale", [1e-12, 1e12])
+def test_the_tolerance_follows_the_size_of_the_values(quick, scale):
+    source = """#include <unistd.h>
+    Tensor halves(TensorView x) {
+      Tensor out = zeros({2}, x.dtype(), x);
+      const float value = *x.data<float>();
+      usleep(MODE == 0 ? 40000 : MODE == 1 ? 10000 : 0);
+      out.data<float>()[0] = MODE == 2 ? value : value / 2;
+      out.data<float>()[1] = MODE == 1 ? value * 1e-7f : 0;  // what is left of a cancellation
+      return out;
+    }"""
+    builder = tuned(kernel_op(source, "halves(Tensor x) -> Tensor"), "halves", space={"MODE": [0, 1, 2]})
+    assert builder.load().halves(x := torch.tensor([scale]))[0] == x / 2
+    assert "stored winner: MODE=1" in builder.explain()
+
+
+def test_arguments_that_overlap_do_so_in_the_trials(quick):
+    source = """#include <unistd.h>
+    void shift(TensorView to, TensorView from) {
+      if (!FORWARD) usleep(20000);
+      for (int i = 0, n = to.numel(); i < n; ++i) to.data<float>()[FORWARD ? i : n - 1 - i] = from.data<float>()[FORWARD ? i : n - 1 - i];
+    }"""
+    builder = tuned(kernel_op(source, "shift(Tensor(a!) to, Tensor source) -> ()"), "shift", space={"FORWARD": [0, 1]})
+    x = torch.arange(1000.0)
+    builder.load().shift(x[997:], x[996:999])
+    assert x[995:].tolist() == [995, 996, 996, 997, 998]

@@ -28,15 +28,11 @@ inline int32_t code_of(Find find, void* torch, const char* prefix, const char* n
   return getter ? reinterpret_cast<int32_t (*)()>(getter)() : -1;
 }
 
-}  // namespace op_builder::detail
-
 #define OP_BUILDER_SYMBOL(result, name, parameters) #name "\0"
 
 // Returns the name of a function that this torch lacks, or null.
-extern "C" OP_BUILDER_EXPORT const char* op_builder_attach_2(op_builder::detail::Find find, void* torch,
+extern "C" OP_BUILDER_EXPORT const char* op_builder_attach_2(Find find, void* torch,
                                                              void (*bump_version)(void*)) {
-  using namespace op_builder;
-  using namespace op_builder::detail;
   if (const char* missing = find_all(find, torch, OP_BUILDER_SHIM(OP_BUILDER_SYMBOL), &shim)) return missing;
   find_all(find, torch, OP_BUILDER_DEVICE_SHIM(OP_BUILDER_SYMBOL), &shim.aoti_torch_get_current_cuda_stream);
   shim.bump_version = bump_version;
@@ -52,3 +48,5 @@ extern "C" OP_BUILDER_EXPORT const char* op_builder_attach_2(op_builder::detail:
   }
   return nullptr;
 }
+
+}  // namespace op_builder::detail

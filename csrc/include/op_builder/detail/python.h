@@ -82,15 +82,13 @@ constexpr int kFastCall = 0x80, kKeywords = 0x2;
 #define OP_BUILDER_STATE_OF(State, self) \
   (*reinterpret_cast<const State*>(python.PyBytes_AsString(python.PyTuple_GetItem(self, 0))))
 
-}  // namespace op_builder::detail
-
 // Returns the name of a function that this Python lacks, or null.
-extern "C" OP_BUILDER_EXPORT const char* op_builder_attach_python_2(op_builder::detail::Find find,
-                                                                    void* interpreter, void* torch,
+extern "C" OP_BUILDER_EXPORT const char* op_builder_attach_python_2(Find find, void* interpreter, void* torch,
                                                                     const void* words) {
-  using namespace op_builder::detail;
   find_symbol = find;
   torch_library = torch;
   __builtin_memcpy(&internals, words, sizeof internals);
   return find_all(find, interpreter, OP_BUILDER_PYTHON(OP_BUILDER_SYMBOL), &python);
 }
+
+}  // namespace op_builder::detail

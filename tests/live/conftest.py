@@ -1,0 +1,1 @@
+from tests.ways import way  # noqa: F401

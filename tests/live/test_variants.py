@@ -1,0 +1,241 @@
+"""A call runs the code that was loaded for it, and never another variant's."""
+
+import dataclasses
+import random
+import threading
+
+import numpy
+import pytest
+import torch
+
+import op_builder
+from op_builder import OpBuilderError, RestartRequired
+from op_builder.builders import fingerprint, identity
+from tests.support import define, kernel_op, needs_stable_abi, run_python, unique_name
+
+pytestmark = [pytest.mark.core, needs_stable_abi]
+WRITES, RETURNS = "get(Tensor(a!) x) -> ()", "get(Tensor x) -> Tensor"
+
+
+def value(ops):
+    ops.get(x := torch.zeros(1))
+    return x.item()
+
+
+@pytest.mark.parametrize("verb", [lambda builder: builder.load(), op_builder.lazy], ids=["load", "lazy"])
+def test_reloading_while_other_threads_call(kernel, verb):
+    """Callers see one of the two versions, and the thread that reloaded sees the new one at once."""
+    builder, seen, stop, draw = kernel.builder(), set(), threading.Event(), random.Random(0)
+    for number in (1, 2):
+        kernel.edit(number)
+        ops = builder.load()
+    texts = {11: kernel.edit(1).read_text(), 12: kernel.edit(2).read_text()}
+
+    def keep_calling(call):
+        while not stop.is_set():
+            try:
+                call(out := torch.zeros(1, dtype=torch.int64))
+                seen.add(int(out))
+            except Exception as error:
+                seen.add(repr(error))
+
+    threads = [threading.Thread(target=keep_calling, args=[call]) for call in (ops.value, ops.value.default._op) * 2]
+    for thread in threads:
+        thread.start()
+    try:
+        for _ in range(60):
+            kernel.write("next", texts[expected := draw.choice([11, 12])]).replace(kernel.root / "op.cpp")
+            assert kernel.call(verb(builder)) == expected
+    finally:
+        stop.set()
+        for thread in threads:
+            thread.join()
+    assert seen == {11, 12}
+
+
+@dataclasses.dataclass
+class Config:
+    width: int = dataclasses.field(repr=False)
+
+
+class Opaque:
+    __slots__ = ("width",)
+
+    def __init__(self, width):
+        self.width = width
+
+
+def long(width):
+    found = numpy.zeros(5000, dtype=int)
+    found[2500] = width
+    return found
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        Config,
+        Opaque,
+        long,
+        lambda width: torch.tensor(long(width)),
+        lambda width: {"a": [{width, "b"}]},
+        lambda width: lambda: width,
+        lambda width: 1 + width * 1e-15,
+    ],
+)
+def test_parameters_are_compared_by_their_whole_values(make):
+    def key(width):
+        return op_builder.files.key_of(fingerprint.whole(make(width)))
+
+    assert key(32) == key(32) != key(64)
+
+
+def by_closure(width):
+    class Made(op_builder.CPUOpBuilder):
+        NAME = "made"
+
+        def generated_sources(self):
+            return {"op.cpp": f"int width = {width};"}
+
+    return Made()
+
+
+FACTORIES = {
+    "macro": lambda n: define(op_builder.CPUOpBuilder, "made", defines={"V": n}),
+    "flag": lambda n: define(op_builder.CPUOpBuilder, "made", cxx_args=[f"-DV=({n})"]),
+    "source": lambda n: define(op_builder.CPUOpBuilder, "made", sources=[f"{n}/op.cpp"]),
+    "include folder": lambda n: define(op_builder.CPUOpBuilder, "made", include_paths=[f"v/{n}"]),
+    "root": lambda n: define(op_builder.CPUOpBuilder, "made", f"/checkout{n}"),
+    "class attribute": lambda n: define(op_builder.CPUOpBuilder, "made", WIDTH=[n]),
+    "closure": by_closure,
+    "closure of outputs": lambda n: define(op_builder.CPUOpBuilder, "made", outputs=lambda self, op, x: x[:n]),
+}
+
+
+@pytest.mark.parametrize("how", FACTORIES)
+def test_classes_from_one_function_are_told_apart(how):
+    first, again, other = (identity.of(FACTORIES[how](width)).variant for width in (32, 32, 64))
+    assert first == again != other
+
+
+def test_variants_from_a_class_factory_and_from_load_inline_stand_side_by_side():
+    name, source = unique_name(), "void get(op_builder::TensorView x) { *x.data<float>() = V; }"
+    made = [kernel_op(source, WRITES, name=name, defines={"V": v}).load() for v in (32, 64)]
+    inline = [op_builder.load_inline(f"{name}_", source, schemas=[WRITES], extra_cflags=[f"-DV={v}"]) for v in (1, 2)]
+    assert [value(ops) for ops in (*made, *inline, getattr(torch.ops, name))] == [32, 64, 1, 2, 32]
+
+
+def test_a_gpu_builder_does_not_join_the_cpu_builder_of_another_variant():
+    name = unique_name()
+    cpu, same, other = (
+        op_builder.lazy(kernel_op("", WRITES, name=name, base=base, defines={"V": v}))
+        for base, v in ((op_builder.CPUOpBuilder, 1), (op_builder.SYCLOpBuilder, 1), (op_builder.CUDAOpBuilder, 2))
+    )
+    assert cpu is same is not other
+
+
+FILL = """
+import op_builder, sys, torch
+
+class Fill(op_builder.CPUOpBuilder):
+    NAME = "fill"
+    def __init__(self, dtype, value): super().__init__(); self.dtype, self.value = dtype, value
+    def defines(self): return {"ELEMENT": {"float32": "float", "int32": "int32_t"}[self.dtype], "V": self.value}
+    def generated_sources(self):
+        return {"k.cpp": "#include <op_builder/tensor.h>\\nvoid get(op_builder::TensorView, op_builder::TensorView out) { *out.data<ELEMENT>() = V; }"}
+    def schemas(self): return ["get(Tensor x) -> Tensor"]
+    def outputs(self, op, x): return x.new_empty(1, dtype=getattr(torch, self.dtype))
+    def backward(self, op, ctx, grad): return grad * FACTOR
+
+class Model(torch.nn.Module):
+    def __init__(self, ops): super().__init__(); self.ops = ops
+    def forward(self, x): return self.ops.get(x) + x
+"""
+
+
+def test_saved_graphs_and_inductors_cache_follow_the_variant_and_its_hooks_in_any_order_of_loading(tmp_path):
+    def run(factor, code):
+        (tmp_path / "fill.py").write_text(FILL.replace("FACTOR", str(factor)))
+        variables = {"TORCHINDUCTOR_CACHE_DIR": tmp_path / "inductor", "PYTHONDONTWRITEBYTECODE": 1}
+        return run_python(f"from fill import *\n{code}", cwd=tmp_path, **variables).stdout.split()
+
+    step = "x = torch.ones(1, requires_grad=True); y = torch.compile(lambda x: ops.get(x), fullgraph=True)(x); print(y.dtype, y.item())"
+    gradient = "y.backward(); print(x.grad.item())"
+    save = "torch.export.save(torch.export.export(Model(ops), (torch.ones(1),)), 'model.pt2')"
+    first = run(2, f"ops = Fill('float32', 3).load(); {step}; {gradient}; {save}")
+    load = "print(torch.export.load('model.pt2').module()(torch.ones(1)).item())"
+    again = "ops = Fill('float32', 3).load()"
+    assert first == ["torch.float32", "3.0", "2.0"]
+    assert run(5, f"ops = Fill('int32', 7).load(); {step}; {again}; {step}; {gradient}; {load}") == [
+        *("torch.int32", "7", "torch.float32", "3.0", "5.0", "4.0")
+    ]
+
+
+def test_a_graph_of_a_variant_that_is_not_loaded_is_refused():
+    name = unique_name()
+    ops = op_builder.lazy(kernel_op("", WRITES, name=name, defines={"V": 1}))
+    token = ops.get.__module__.rpartition(".")[2]
+    assert getattr(ops, token).get is ops.get
+    with pytest.raises(AttributeError, match="is not loaded"):
+        _ = getattr(ops, token.replace("cpu_", "cpu_0")).get
+
+
+def test_a_compiled_function_never_outlives_the_hooks_that_it_was_traced_through():
+    name, source = (
+        unique_name(),
+        "void get(op_builder::TensorView, op_builder::TensorView out) { *out.data<float>() = 1; }",
+    )
+
+    def load(outputs):
+        return op_builder.load_inline(name, source, schemas=[RETURNS], outputs=outputs)
+
+    untraced = load(lambda op, x: x.new_zeros(1))
+    ops = old = load(lambda op, x: x.new_zeros(2))
+    assert untraced is old and len(old.get(torch.ones(1))) == 2
+    follows, holds = (
+        torch.compile(f, backend="aot_eager") for f in (lambda x: ops.get(x)[0] * len(ops.get(x)), lambda x: old.get(x))
+    )
+    assert follows(torch.ones(1)) == len(holds(torch.ones(1))) == 2
+    ops = load(lambda op, x: x.new_zeros(6))
+    assert follows(torch.ones(1)) == 6
+    with pytest.raises(RestartRequired, match="hook that a graph was traced through"):
+        holds(torch.ones(1))
+
+
+def test_each_back_end_has_its_own_outputs_and_one_without_any_borrows():
+    name, source = unique_name(), "void get(TensorView, TensorView out) { *out.data<float>() = 1; }"
+    gpu = kernel_op(
+        source, RETURNS, name=name, base=op_builder.CUDAOpBuilder, outputs=lambda self, op, x: x.new_zeros(2)
+    )
+    ops = op_builder.lazy(gpu, kernel_op(source, RETURNS, name=name, outputs=lambda self, op, x: x.new_zeros(64)))
+    assert len(ops.get(torch.ones(1))) == 64
+    with torch._subclasses.FakeTensorMode():
+        assert [ops.get(torch.empty(1, device=device)).shape[0] for device in ("cpu", "cuda")] == [64, 2]
+    assert len(op_builder.lazy(gpu, kernel_op(source, RETURNS, name=name)).get(torch.ones(1))) == 2
+
+
+@pytest.mark.parametrize(
+    ("namespace", "op", "problem"),
+    [
+        (None, "name", "cannot be named 'name'"),
+        (None, "_dir", "cannot be named '_dir'"),
+        (None, "__class__", "cannot be named '__class__'"),
+        (None, "get.overloads", "overload cannot be named 'overloads'"),
+        (None, "get.lambda", "overload cannot be named 'lambda'"),
+        ("load_library", "get", "torch.ops.load_library is one of torch's own"),
+        ("loaded_libraries", "get", "torch.ops.loaded_libraries is one of torch's own"),
+        ("higher_order", "get", "torch.ops.higher_order is one of torch's own"),
+    ],
+)
+def test_a_name_that_python_or_torch_has_taken_is_refused(namespace, op, problem):
+    with pytest.raises(OpBuilderError, match=problem):
+        op_builder.lazy(kernel_op("", f"{op}(Tensor x) -> ()", NAMESPACE=namespace))
+
+
+def test_other_awkward_names_work():
+    names = ["op", "run", "fill", "python", "variant_a", "lambda"]
+    source = "".join(f"void {name}(TensorView x) {{ *x.data<float>() += 1; }}" for name in names)
+    ops, x = kernel_op(source, *(f"{name}(Tensor(a!) x) -> ()" for name in names)).load(), torch.zeros(1)
+    for name in names:
+        getattr(ops, name)(x)
+    assert x.item() == len(names)
