@@ -40,7 +40,7 @@ def _noting(name: str, place: str) -> Iterator[None]:
 def note_binary(entry: Entry) -> None:
     """One that a wheel holds stays there: it may have been stripped, or linked to its neighbours by auditwheel."""
     folder = _folder()
-    if not folder or os.path.dirname(os.path.dirname(entry.folder)).endswith(f"/{cache.SHELF}"):
+    if not folder or os.path.dirname(os.path.dirname(entry.folder)).endswith(f"/{cache.PREBUILT_FOLDER}"):
         return
     place = os.path.join(folder, ENTRIES, os.path.basename(entry.folder))
     if os.path.exists(place):
