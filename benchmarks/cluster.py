@@ -5,14 +5,13 @@ from __future__ import annotations
 import json
 import os
 import shutil
-import subprocess
 import sys
 import time
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 
-from benchmarks import loaders, s3
+from benchmarks import harness, loaders, s3
 from benchmarks.harness import Result, command, environment, in_new_process, medians, scratch, seconds
 from benchmarks.loading import load_seconds
 
@@ -20,7 +19,10 @@ from benchmarks.loading import load_seconds
 def load_with_others(folder: str, count: str) -> float:
     """Waits until all have imported torch, then loads. Returns the time of day."""
     Path(folder, str(os.getpid())).touch()
+    deadline = time.monotonic() + harness.TIMEOUT_SECONDS
     while len(os.listdir(folder)) < int(count):
+        if time.monotonic() > deadline:
+            raise TimeoutError("the other processes did not start")
         time.sleep(0.01)
     loaders.kernel("cpu")
     done = time.time()
@@ -33,6 +35,7 @@ def load_as_rank() -> None:
 
     import op_builder
 
+    harness.end_with_parent()
     dist.init_process_group("gloo")
     op_builder.options.cache_dir = f"{os.environ['TORCH_EXTENSIONS_DIR']}/{dist.get_rank()}"
     op_builder.distributed.load(loaders.kernel_builder("cpu"))
@@ -55,10 +58,8 @@ def load_many(folder: str) -> float:
 
 def _stampede(top: Path) -> Iterator[Result]:
     (top / "ready").mkdir()
-    start = partial(
-        subprocess.Popen, env=environment(top / "one"), stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True
-    )
-    outputs = [each.communicate() for each in [start(command(load_with_others, top / "ready", 16)) for _ in range(16)]]
+    started = [harness.start(command(load_with_others, top / "ready", 16), environment(top / "one")) for _ in range(16)]
+    outputs = [(done.stdout, done.stderr) for done in map(harness.finish, started)]
     published = next((top / "one").glob("*/*/ops/axpy/*/*/manifest.json")).stat().st_mtime
     yield Result(
         "16 processes, one empty cache", sum("r: building" in err for _, err in outputs), 1, "builds", "the limit", 1
@@ -68,10 +69,8 @@ def _stampede(top: Path) -> Iterator[Result]:
 
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--no-python"]
     env = environment(top / "ranks", GLOO_SOCKET_IFNAME="lo")
-    done = subprocess.run(
-        [*torchrun, "--nproc-per-node=8", *command(load_as_rank)], env=env, capture_output=True, check=True
-    )
-    yield Result("8 ranks with separate caches", done.stderr.count(b"r: building"), 1, "builds", "the limit", 1)
+    done = harness.run([*torchrun, "--nproc-per-node=8", *command(load_as_rank)], env)
+    yield Result("8 ranks with separate caches", done.stderr.count("r: building"), 1, "builds", "the limit", 1)
 
 
 def _remote(top: Path) -> Iterator[Result]:

@@ -2,20 +2,24 @@
 
 from __future__ import annotations
 
+import ctypes
 import json
 import os
+import signal
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
 REPO = Path(__file__).resolve().parent.parent
 EXAMPLES = REPO / "examples"
+TIMEOUT_SECONDS = 900
+_SET_PARENT_DEATH_SIGNAL, _libc = 1, ctypes.CDLL(None)
 
 
 class Result(NamedTuple):
@@ -61,6 +65,32 @@ def environment(cache: Path, **more: str) -> dict[str, str]:
     }
 
 
+def end_with_parent() -> None:
+    """Have the kernel kill this process when the thread that started it ends, however it ends."""
+    _libc.prctl(_SET_PARENT_DEATH_SIGNAL, signal.SIGKILL)
+
+
+def start(words: Sequence[str], env: Mapping[str, str] | None = None) -> subprocess.Popen[str]:
+    pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    return subprocess.Popen(words, env=env, text=True, start_new_session=True, preexec_fn=end_with_parent, **pipes)
+
+
+def finish(process: subprocess.Popen[str]) -> subprocess.CompletedProcess[str]:
+    """Raises unless it succeeds in time. Its children, such as a peer's compilers, end with it."""
+    try:
+        out, err = process.communicate(timeout=TIMEOUT_SECONDS)
+    finally:
+        with suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+    if process.returncode:
+        raise RuntimeError(f"{process.args} failed:\n{out[-2000:]}{err[-4000:]}")
+    return subprocess.CompletedProcess(process.args, 0, out, err)
+
+
+def run(words: Sequence[str], env: Mapping[str, str] | None = None) -> subprocess.CompletedProcess[str]:
+    return finish(start(words, env))
+
+
 def command(function: Callable[..., Any], *args: object) -> list[str]:
     call = (
         f"import json, sys, torch, {function.__module__} as m; print(json.dumps(m.{function.__name__}(*sys.argv[1:])))"
@@ -70,10 +100,7 @@ def command(function: Callable[..., Any], *args: object) -> list[str]:
 
 def in_new_process(function: Callable[..., Any], *args: object, env: Mapping[str, str]) -> Any:
     """Call a module's function, with its arguments as text, after `import torch`."""
-    done = subprocess.run(command(function, *args), env=env, capture_output=True, text=True)
-    if done.returncode:
-        raise RuntimeError(f"{function.__name__}{args} failed:\n{done.stdout[-2000:]}{done.stderr[-4000:]}")
-    return json.loads(done.stdout.splitlines()[-1])
+    return json.loads(run(command(function, *args), env).stdout.splitlines()[-1])
 
 
 def seconds(work: Callable[[], object]) -> float:

@@ -4,10 +4,7 @@ from __future__ import annotations
 
 import os
 import time
-import timeit
-from collections.abc import Callable
 from pathlib import Path
-from statistics import median
 from typing import Any
 
 import torch
@@ -133,16 +130,3 @@ def dlopen(path: str) -> float:
     started = time.perf_counter()
     ctypes.CDLL(path)
     return time.perf_counter() - started
-
-
-def call_microseconds(device: str) -> dict[str, float]:
-    y, x = torch.ones(4, device=device), torch.zeros(4, device=device)
-    calls: dict[str, Callable[..., None]] = {each.__name__: each(device).axpy for each in (kernel, stable, tvm_ffi)}
-
-    def once(call: Callable[..., None]) -> float:
-        took = timeit.timeit(lambda: call(y, x, 2.0), number=10_000)
-        y.tolist()  # waits for the GPU
-        return took * 100
-
-    rounds = [{name: once(call) for name, call in calls.items()} for _ in range(21)]
-    return {name: median(each[name] for each in rounds) for name in calls}

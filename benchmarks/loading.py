@@ -1,17 +1,16 @@
-"""Time to the first call, cold and warm, and the cost of a call."""
+"""Time to the first call, cold and warm."""
 
 from __future__ import annotations
 
 import itertools
 import shutil
-import subprocess
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 
 import torch
 
-from benchmarks import loaders
+from benchmarks import harness, loaders
 from benchmarks.harness import EXAMPLES, Result, environment, in_new_process, medians, scratch, seconds
 from op_builder.accelerator import backend
 from op_builder.builders import shipping
@@ -21,7 +20,7 @@ from op_builder.store import cache
 _counter = itertools.count()
 
 
-def _environment(folder: Path, loader: str, device: str) -> dict[str, str]:
+def loader_environment(folder: Path, loader: str, device: str) -> dict[str, str]:
     """The peers are told the GPU's architecture, or their loads would include starting CUDA."""
     if device == "cpu" or loader not in ("cpp_extension", "tvm_ffi"):
         return environment(folder)
@@ -30,7 +29,9 @@ def _environment(folder: Path, loader: str, device: str) -> dict[str, str]:
 
 
 def load_seconds(folder: Path, loader: str, device: str, *args: object) -> float:
-    return in_new_process(loaders.load, loader, device, *args, env=_environment(folder, loader, device))["seconds"]
+    return in_new_process(loaders.load, loader, device, *args, env=loader_environment(folder, loader, device))[
+        "seconds"
+    ]
 
 
 def _cold(top: Path, loader: str, device: str) -> float:
@@ -53,7 +54,7 @@ def _bare(source: Path, device: str) -> float:
         arch = "-arch=sm_{}{}".format(*torch.cuda.get_device_capability())
         compiler = [*toolchain.device.command, "-Xcompiler=-fPIC", "-DOP_BUILDER_CUDA", arch]
         link += [f"-L{toolchain.library_dirs[0]}", "-lcudart_static"]
-    return seconds(lambda: [subprocess.run(each, check=True) for each in ([*compiler, *flags], link)])
+    return seconds(lambda: [harness.run(each) for each in ([*compiler, *flags], link)])
 
 
 def _rebuild(top: Path, device: str) -> Iterator[Result]:
@@ -90,9 +91,20 @@ def run(device: str, quick: bool) -> Iterator[Result]:
             1 if quick else 3, **{name: partial(_cold, top, name, device) for name in ("aten", "cpp_extension")}
         )
         by_torch, by_tvm = (25, 2) if device == "cpu" else (15, 3)
-        yield Result("kernel op, cold", cold["kernel"], cold["cpp_extension"], "s", "cpp_extension", by_torch)
-        yield Result("kernel op, cold", cold["kernel"], cold["tvm_ffi"], "s", "apache-tvm-ffi", by_tvm)
-        yield Result("ATen op, cold", cold["aten"], cold["cpp_extension"], "s", "cpp_extension", 1 / 1.15)
+        yield Result(
+            "rewritten as a kernel op, first build",
+            cold["kernel"],
+            cold["cpp_extension"],
+            "s",
+            "cpp_extension",
+            by_torch,
+        )
+        yield Result(
+            "rewritten as a kernel op, first build", cold["kernel"], cold["tvm_ffi"], "s", "apache-tvm-ffi", by_tvm
+        )
+        yield Result(
+            "unchanged source, first build", cold["aten"], cold["cpp_extension"], "s", "cpp_extension", 1 / 1.15
+        )
         yield from _rebuild(top, device)
 
         names = "kernel", "stable", "aten", "cpp_extension", "tvm_ffi"
@@ -111,7 +123,3 @@ def run(device: str, quick: bool) -> Iterator[Result]:
             yield Result("kernel op, prebuilt", warm["shipped"], warm["kernel"], "ms", "our warm load", 1)
         grown = in_new_process(loaders.load, "kernel", device, env=environment(top / "kernel"))["megabytes"]
         yield Result("memory of the import and a warm load", grown, 10, "MB", "the limit", 1)
-
-        call = in_new_process(loaders.call_microseconds, device, env=_environment(top / "tvm_ffi", "tvm_ffi", device))
-        yield Result("one call", call["kernel"], call["stable"], "µs", "hand-written stable op", 1 / 1.25)
-        yield Result("one call", call["kernel"], call["tvm_ffi"], "µs", "apache-tvm-ffi")

@@ -2,14 +2,54 @@
 
 from __future__ import annotations
 
-import shutil
+import itertools
 import time
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 
 from benchmarks.harness import EXAMPLES, Result, environment, in_new_process, medians, scratch
-from benchmarks.loading import edit, load_seconds
+
+
+def load_version(loader: str, name: str, version: str) -> float:
+    """An edit of the example's source, through `load_inline`, which is where torch has `use_pch`."""
+    source = f"{(EXAMPLES / 'aten_op/axpy.cpp').read_text()}int version() {{ return {version}; }}"
+    started = time.perf_counter()
+    if loader == "ours":
+        from op_builder import load_inline
+    else:
+        from torch.utils.cpp_extension import load_inline
+    load_inline(name, source, use_pch=loader == "torch with use_pch", no_implicit_headers=True)
+    return time.perf_counter() - started
+
+
+def _edits(top: Path, repeats: int) -> Iterator[Result]:
+    from torch.utils import cpp_extension
+
+    numbers = itertools.count()
+
+    def build(loader: str, is_new_op: bool = False) -> float:
+        number = next(numbers)
+        return in_new_process(
+            load_version, loader, f"op{number if is_new_op else ''}", number, env=environment(top / loader.split()[-1])
+        )
+
+    def history(loader: str) -> list[float]:
+        first_build, first_edit = build(loader), build(loader)
+        later = medians(repeats, edit=partial(build, loader), new=partial(build, loader, is_new_op=True))
+        return [first_build, first_edit, later["edit"], later["new"]]
+
+    ours = history("ours")
+    try:
+        theirs = history("torch with use_pch")
+    finally:
+        # torch writes that header into its own installation, where every later build would find it.
+        cpp_extension.remove_extension_h_precompiler_headers()
+    rows = ("first build", None), ("first edit", None), ("later edits", 1), ("another op after that", 1)
+    for (what, target), our_time, their_time in zip(rows, ours, theirs, strict=True):
+        yield Result(f"unchanged source, {what}", our_time, their_time, "s", "cpp_extension with `use_pch`", target)
+    build("torch")
+    yield Result("unchanged source, later edits", ours[2], build("torch"), "s", "cpp_extension", 1.8)
 
 
 def load_cpu_adam(through: str) -> float:
@@ -43,27 +83,7 @@ def run(device: str, quick: bool) -> Iterator[Result]:
     if device != "cpu":
         return
     with scratch() as top:
-        root, names = Path(shutil.copytree(EXAMPLES / "aten_op", top / "op")), iter(range(100))
-
-        def load(loader: str, folder: Path = root, name: str = "aten_axpy") -> float:
-            return load_seconds(top / loader, loader, "cpu", folder, name)
-
-        def edited(loader: str) -> float:
-            edit(root / "axpy.cpp")
-            return load(loader)
-
-        load("aten")
-        first_edit = edited("aten")
-        took = medians(1 if quick else 3, ours=partial(edited, "aten"), peer=partial(edited, "cpp_extension"))
-        yield Result("ATen op, first edit (makes the header)", first_edit, took["peer"], "s", "cpp_extension")
-        yield Result("ATen op, later edits", took["ours"], took["peer"], "s", "cpp_extension", 1.8)
-        # Each of torch's rebuilds above was a whole build, which is what a new op, or a touched file, costs it.
-        fresh = medians(1 if quick else 3, ours=lambda: load("aten", name=f"new_{next(names)}"))["ours"]
-        yield Result("a new ATen op, with the header", fresh, took["peer"], "s", "cpp_extension", 1.8)
-        load("aten")
-        clone = Path(shutil.copytree(root, top / "clone", copy_function=shutil.copy))
-        yield Result("ATen op, touched and in another folder", load("aten", clone), took["peer"], "s", "cpp_extension")
-
+        yield from _edits(top, 1 if quick else 3)
         env = environment(top / "adam", DS_ACCELERATOR="cpu")
         loads = {name: partial(in_new_process, load_cpu_adam, name, env=env) for name in ("ours", "deepspeed")}
         medians(1, **loads)

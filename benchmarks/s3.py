@@ -9,7 +9,10 @@ import subprocess
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from pathlib import Path
+
+from benchmarks.harness import end_with_parent
 
 BUCKET = "ops"
 _SERVICES = ("master", "volume", "filer", "s3")
@@ -39,7 +42,8 @@ def server(folder: Path) -> Iterator[dict[str, str]]:
     ]
     command += [f"{name}={port}" for name, port in ports.items()]
     endpoint = f"http://127.0.0.1:{ports['-s3.port']}"
-    with (folder / "log").open("w") as log, subprocess.Popen(command, cwd=folder, stdout=log, stderr=log) as process:
+    start = partial(subprocess.Popen, command, cwd=folder, preexec_fn=end_with_parent)
+    with (folder / "log").open("w") as log, start(stdout=log, stderr=log) as process:
         try:
             client = s3fs.S3FileSystem(key="test", secret="test", endpoint_url=endpoint, skip_instance_cache=True)
             for _ in range(240):

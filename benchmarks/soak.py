@@ -1,4 +1,4 @@
-"""A seeded soak: processes load, edit and prune one op in one cache, and are killed at random.
+"""A seeded soak: threads of many processes load, call, specialise, edit and prune one op, and are killed at random.
 
 Each load that returns must give the code of a source that was current at some moment of the call, and none may hang.
 `python -m benchmarks.soak` runs 1,000 loads in 16 processes, with locks working and with locks refused.
@@ -13,6 +13,7 @@ import multiprocessing
 import os
 import random
 import signal
+import threading
 import time
 import traceback
 from collections import Counter
@@ -22,13 +23,19 @@ from typing import NoReturn
 import torch
 
 import op_builder
-from benchmarks.harness import scratch
+from benchmarks.harness import end_with_parent, scratch
+from op_builder.live.variants import Outdated
 from op_builder.store import eviction
 
 HANG_SECONDS = 180
+# Whatever the number of loads, about this many edits fall among them, and half as many prunes.
+_EDITS, _THREADS = 20, 3
 _SOURCE = """#include <op_builder/tensor.h>
 #include "version.h"
-void versions(op_builder::TensorView out) {{ out.data<int64_t>()[0] = {}, out.data<int64_t>()[1] = kHeader; }}
+void versions(op_builder::TensorView out) {{
+  int64_t* found = out.data<int64_t>();
+  found[0] = {}, found[1] = kHeader, found[2] = SIZE;
+}}
 """
 _TEMPLATES = {"op.cpp": _SOURCE, "version.h": "constexpr int kHeader = {};\n"}
 
@@ -56,32 +63,72 @@ def _refuse_lock(*args: object) -> NoReturn:
     raise OSError(errno.ENOLCK, "No locks available")
 
 
-def _work(folder: Path, seed: int, locks: bool) -> None:
-    draw = random.Random(seed)
+def _builder(folder: Path, is_specialised: bool) -> op_builder.OpBuilder:
+    class Plain(op_builder.CPUOpBuilder):
+        ROOT = folder
+
+        def sources(self) -> list[str]:
+            return ["op.cpp"]
+
+        def schemas(self) -> list[str]:
+            return ["versions(Tensor(a!) out) -> ()"]
+
+        def defines(self) -> dict[str, object]:
+            return {"SIZE": 3}
+
+    class Specialised(Plain):
+        def specialize(self, op: str, out: torch.Tensor) -> dict[str, object]:
+            return {"SIZE": len(out)}
+
+    return Specialised("specialised") if is_specialised else Plain("plain")
+
+
+def _load_and_call(folder: Path, draw: random.Random) -> str:
+    """Other threads reload the op between these calls. Each must be of its own set, and no older than the load."""
+    builder = _builder(folder, is_specialised := draw.random() < 0.3)
+    before = [_version(folder, name) for name in _TEMPLATES]
+    ops = op_builder.lazy(builder) if draw.random() < 0.2 else builder.load()
+    for call in (ops.versions, ops.versions.op, ops.versions):
+        found = torch.zeros(draw.choice([3, 4]) if is_specialised else 3, dtype=torch.int64)
+        try:
+            call(found)
+        except Outdated:
+            return "refused a set after an edit"
+        *versions, size = found[:3].tolist()
+        after = [_version(folder, name) for name in _TEMPLATES]
+        is_current = all(low <= got <= high for low, got, high in zip(before, versions, after, strict=True))
+        if not is_current or size != len(found):
+            return f"WRONG: got {found.tolist()} between {before} and {after}"
+    return "load"
+
+
+def _keep_working(folder: Path, draw: random.Random, change_rate: float) -> None:
+    while True:
+        deadline = threading.Timer(HANG_SECONDS, os.kill, (os.getpid(), signal.SIGALRM))
+        deadline.start()
+        try:
+            if (action := draw.random()) < change_rate:
+                _edit(folder, draw.choice(list(_TEMPLATES)))
+                _record(folder, "edit")
+            elif action < 1.5 * change_rate:
+                eviction.prune(draw.choice([0, 50_000]))
+                _record(folder, "prune")
+            else:
+                _record(folder, _load_and_call(folder, draw))
+        except Exception:
+            _record(folder, f"ERROR: {traceback.format_exc()}")
+        deadline.cancel()
+
+
+def _work(folder: Path, seed: int, locks: bool, change_rate: float) -> None:
+    end_with_parent()
     os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
     if not locks:
         fcntl.lockf = _refuse_lock
     op_builder.options.cache_dir, op_builder.options.launcher = folder / "cache", "none"
-    while True:
-        signal.alarm(HANG_SECONDS)
-        try:
-            if (action := draw.random()) < 0.03:
-                _edit(folder, draw.choice(list(_TEMPLATES)))
-                _record(folder, "edit")
-            elif action < 0.06:
-                eviction.prune(draw.choice([0, 50_000]))
-                _record(folder, "prune")
-            else:
-                found, before = torch.zeros(2, dtype=torch.int64), [_version(folder, name) for name in _TEMPLATES]
-                op_builder.load("soak", folder / "op.cpp", schemas=["versions(Tensor(a!) out) -> ()"]).versions(found)
-                after = [_version(folder, name) for name in _TEMPLATES]
-                is_current = all(
-                    low <= got <= high for low, got, high in zip(before, found.tolist(), after, strict=True)
-                )
-                _record(folder, "load" if is_current else f"STALE: got {found.tolist()} between {before} and {after}")
-        except Exception:
-            _record(folder, f"ERROR: {traceback.format_exc()}")
-        time.sleep(draw.uniform(0, 0.2))
+    for number in range(1, _THREADS):
+        threading.Thread(target=_keep_working, args=(folder, random.Random(seed + number), change_rate)).start()
+    _keep_working(folder, random.Random(seed), change_rate)
 
 
 def soak(processes: int, loads: int, seed: int, locks: bool) -> Counter[str]:
@@ -93,7 +140,9 @@ def soak(processes: int, loads: int, seed: int, locks: bool) -> Counter[str]:
         _record(folder, "start")
 
         def start() -> multiprocessing.process.BaseProcess:
-            worker = context.Process(target=_work, args=(folder, draw.getrandbits(32), locks))
+            worker = context.Process(
+                target=_work, args=(folder, draw.getrandbits(32), locks, min(_EDITS / loads, 0.03))
+            )
             worker.start()
             return worker
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ctypes
-import re
 from collections.abc import Mapping
 from contextlib import suppress
 from types import CodeType, FunctionType, MethodType, ModuleType
@@ -11,7 +10,7 @@ from typing import Any
 
 from op_builder import files
 
-_WORD = re.compile(r"[\w.:<>+\- ]*")
+_MARKS_OF_CODE = frozenset("\n;#(){}=")
 
 
 def whole(value: Any, within: tuple[int, ...] = ()) -> object:
@@ -55,9 +54,9 @@ def closure_of(function: FunctionType) -> list[object]:
 
 
 def constants(value: Any, mutable: bool, depth: int = 6) -> list[object]:
-    """The numbers, dtypes and words in a value. Longer text is source code, and changing that is an edit."""
+    """The numbers, dtypes and plain words in a value. Source code is left out, since changing that is an edit."""
     if isinstance(value, str):
-        return [value] if _WORD.fullmatch(value) else []
+        return [value] if _MARKS_OF_CODE.isdisjoint(value) else []
     if value is None or isinstance(value, (bool, int, float)):
         return [value]
     if type(value).__name__ == "dtype" or hasattr(type(value), "_member_names_"):  # or a member of an enum

@@ -6,91 +6,19 @@ docs/formats.md lists what a binary exports. Wheels hold both versions of that p
 from __future__ import annotations
 
 import ctypes
-import struct
-from functools import cached_property
+from functools import cache, partial
 from typing import Any
 
 import torch
 
 from op_builder.accelerator import runtime
-from op_builder.binding.schema import Argument, Signature
-from op_builder.errors import OpBuilderError, Unavailable
+from op_builder.binding.schema import Signature
+from op_builder.errors import Unavailable
 from op_builder.live import direct, internals
 from op_builder.live.direct import Kernel
-from op_builder.live.results import Function, tensors_in, with_dtypes
-from op_builder.loader import process
+from op_builder.live.results import Function, tensors_in
 from op_builder.loader.process import Library
-from op_builder.store import cache
-
-_ABI_2_10 = ctypes.c_uint64(2 << 56 | 10 << 48)
-# torch keeps these pointers.
-_FILE, _NAMESPACE = b"op_builder", b"op_builder_binaries"
-_SCALAR_KINDS = (bool, int, float, complex)
-
-
-def _encoded(value: Any, wrappers: str) -> Any:
-    """A scalar crosses the stable ABI as its kind and the bits of its parts."""
-    if value is None:
-        return None
-    if wrappers := wrappers.rstrip("?"):
-        return [_encoded(item, wrappers[:-1]) for item in value]
-    kind = next(index for index, each in enumerate(_SCALAR_KINDS) if isinstance(value, each))
-    return (
-        [kind, int(value), 0] if kind < 2 else [kind, *struct.unpack("2q", struct.pack("2d", value.real, value.imag))]
-    )
-
-
-def _decoded(value: Any, wrappers: str) -> Any:
-    if value is None:
-        return None
-    if wrappers := wrappers.rstrip("?"):
-        return [_decoded(item, wrappers[:-1]) for item in value]
-    kind, *bits = value
-    real, imag = struct.unpack("2d", struct.pack("2q", *bits))
-    return (bool(bits[0]), bits[0], real, complex(real, imag))[kind]
-
-
-def _returned(value: Any, result: Argument) -> Any:
-    if result.base == "Scalar":
-        return _decoded(value, result.wrappers)
-    return with_dtypes(value, result)
-
-
-class _Boxed:
-    """The plain path: a function under a private name in the dispatcher, defined at its first use and never removed."""
-
-    def __init__(self, library: Library, native: Signature, schema: str) -> None:
-        self._library, self._native, self._schema = library, native, schema
-        everything = (*native.arguments, *native.results)
-        self._converts = any(each.base in ("Scalar", "ScalarType") for each in everything)
-
-    @cached_property
-    def _op(self) -> Any:
-        name, shim = f"{self._native.name}_{self._library.entry.manifest.digest[:16]}", internals.libraries()
-        definition, kernel = ctypes.c_void_p(), ctypes.c_void_p()
-        with process.lock:
-            if not internals.is_defined(f"{_NAMESPACE.decode()}::{name}", "") and (
-                shim.aoti_torch_library_init_fragment(_NAMESPACE, _FILE, 0, ctypes.byref(definition))
-                or shim.aoti_torch_library_def(definition, f"{name}({self._schema.partition('(')[2]}".encode())
-                or shim.aoti_torch_library_init_impl(
-                    _NAMESPACE, b"CompositeExplicitAutograd", _FILE, 0, ctypes.byref(kernel)
-                )
-                or shim.torch_library_impl(
-                    kernel, name.encode(), self._library.handle[f"op_builder_kernel_{self._native.name}"], _ABI_2_10
-                )
-            ):
-                raise OpBuilderError(f"torch refused the kernel of {self._native.name}.")
-        return getattr(getattr(torch.ops, _NAMESPACE.decode()), name).default
-
-    def __call__(self, *values: Any) -> Any:
-        if not self._converts:
-            return self._op(*values)
-        native = self._native
-        pairs = zip(values, native.arguments, strict=True)
-        found = self._op(*(_encoded(value, each.wrappers) if each.base == "Scalar" else value for value, each in pairs))
-        if len(native.results) > 1:
-            return tuple(map(_returned, found, native.results))
-        return _returned(found, native.results[0]) if native.results else None
+from op_builder.store.cache import path as cache_path
 
 
 def _marking_writes(signature: Signature, into: Kernel) -> Kernel:
@@ -109,7 +37,7 @@ class Binary:
         handle, shim = library.handle, ctypes.c_void_p(internals.libraries()._handle)
         self._is_first_version = not hasattr(handle, "op_builder_attach_2")
         # Not from a wheel or a bundle.
-        self.is_local = library.entry.folder.startswith(cache.path("ops"))
+        self.is_local = library.entry.folder.startswith(cache_path("ops"))
         self._bump = internals.bump_version()
         find, bump = ctypes.pythonapi.dlsym, ctypes.c_void_p(self._bump)
         if self._is_first_version:
@@ -131,6 +59,11 @@ class Binary:
         connect.restype = ctypes.c_char_p
         return str((connect(*arguments) or b"").decode())
 
+    def _boxed(self, signature: Signature, fills: bool, schema: str) -> Kernel:
+        from op_builder.live.boxed import Boxed  # a hit whose calls are direct does without it
+
+        return Boxed(self.library, signature.native(fills), schema)
+
     def function(self, signature: Signature) -> Function:
         handle, name = self.library.handle, signature.function
         if self._is_first_version:
@@ -138,10 +71,14 @@ class Binary:
         else:
             schema = (ctypes.c_char_p.in_dll(handle, f"op_builder_schema_{name}").value or b"").decode()
         fills = signature.is_fillable and schema.endswith("-> ()")
-        into: Kernel = _Boxed(self.library, signature.native(fills), schema)
+        boxed = cache(partial(self._boxed, signature, fills, schema))
+
+        def into(*values: Any) -> Any:
+            return boxed()(*values)
+
         if not self._bump:
             return Function(_marking_writes(signature, into), fills, None)
         if not self.gate or not signature.can_be_direct:
             return Function(into, fills, None)
-        into = direct.function(internals.address_of(handle, f"op_builder_direct_{name}"), [id(into)], into)
-        return Function(into, fills, internals.address_of(handle, "op_builder_fill_2") if fills else None)
+        quick = direct.function(internals.address_of(handle, f"op_builder_direct_{name}"), [id(into)], into)
+        return Function(quick, fills, internals.address_of(handle, "op_builder_fill_2") if fills else None)
