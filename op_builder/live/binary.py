@@ -46,12 +46,15 @@ class Binary:
             missing = self._attach("op_builder_attach_2", find, shim, bump)
         if missing:
             raise Unavailable(f"torch {runtime.torch_version()} lacks {missing}, which kernel ops need.")
-        # The address of its gate, if it can be called directly.
+        # The addresses of its gate and its router, if it can be called directly.
         self.gate: int | None = None
+        self.route: int | None = None
         known = None if self._is_first_version else internals.direct_words()
         python = ctypes.c_void_p(ctypes.pythonapi._handle)
         if known and not self._attach("op_builder_attach_python_2", find, python, shim, known[0]):
-            self.gate = internals.address_of(handle, "op_builder_gate_2")
+            self.gate, self.route = (internals.address_of(handle, f"op_builder_{n}_2") for n in ("gate", "route"))
+            # The library points into this for good. Threads that probe at once each have a copy of their own.
+            vars(handle).setdefault("_kept", {})[id(known)] = known
 
     def _attach(self, symbol: str, *arguments: object) -> str:
         """The name of what it could not find. Doing this again writes the same values, so it disturbs no call."""

@@ -2,38 +2,63 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
+from contextlib import suppress
 from typing import Any, Protocol
 
+from op_builder import options
+from op_builder.live import direct
 from op_builder.live.direct import Kernel
 
 _MOST_KEYS = 65536
+# What was decided under other options may not hold.
+_CHANGES = "_changes"
 
 
 class Policy(Protocol):
-    def key(self, values: tuple[Any, ...]) -> Hashable:
-        """Equal for calls that take the same kernel. It runs on every call."""
+    @property
+    def describe(self) -> Callable[..., Any]:
+        """The author's hook. Calls for which it returns equal dicts take the same kernel."""
+
+    def device_of(self, values: tuple[Any, ...]) -> Hashable:
+        """What tells devices apart, if that matters."""
+
+    @property
+    def device_argument(self) -> int | None:
+        """The tensor whose device index is `device_of`. -1 if devices do not matter, None if no one tensor tells."""
 
     def decide(self, values: tuple[Any, ...]) -> tuple[Kernel, bool]:
-        """The kernel for a key that is not in the table, and whether it holds for later calls too."""
+        """The kernel for a call that is not in the table, and whether it holds for later calls too."""
 
 
-def router(policy: Policy) -> Kernel:
-    table: dict[Hashable, Kernel] = {}
-    key_of = policy.key
+class Router:
+    def __init__(self, policy: Policy) -> None:
+        self._policy, self._describe = policy, policy.describe
+        self._table: dict[Hashable, Kernel] = {}
 
-    def route(*values: Any) -> Any:
-        key = key_of(values)
+    def route(self, *values: Any) -> Any:
+        facts = self._describe(*values)
         try:
-            kernel = table.get(key)
-        except TypeError:  # the policy says which of the author's values is at fault
-            return policy.decide(values)[0](*values)
-        if kernel is None:
-            kernel, is_final = policy.decide(values)
-            if len(table) >= _MOST_KEYS:
-                table.clear()
-            if is_final:
-                table[key] = kernel
+            found = facts.values()
+            # 1 equals 1.0 in Python, but not in C++.
+            key = (options._changes, self._policy.device_of(values), *facts, *found, *map(type, found))
+            kernel = self._table.get(key)
+        except (AttributeError, TypeError):  # the policy says which of the author's values is at fault
+            return self._policy.decide(values)[0](*values)
+        return kernel(*values) if kernel else self._fill(key, *values)
+
+    def _fill(self, key: Hashable, *values: Any) -> Any:
+        kernel, is_final = self._policy.decide(values)
+        if len(self._table) >= _MOST_KEYS:
+            self._table.clear()
+        if is_final:
+            with suppress(TypeError):
+                self._table[key] = kernel
         return kernel(*values)
 
-    return route
+    def quickest(self, method: int | None, arguments: int) -> Kernel:
+        """`method` is the address of a binary's detail/route.h, which does the work of `route` in a third the time."""
+        if not method or self._policy.device_argument is None or arguments > direct.MOST_ARGUMENTS:
+            return self.route
+        parts = self._describe, self._table, self._fill, self.route, vars(options), _CHANGES
+        return direct.function(method, [*map(id, parts), self._policy.device_argument % 2**64], parts)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from op_builder import console
 from op_builder.accelerator.base import Accelerator
@@ -17,6 +17,9 @@ from op_builder.live.op import Op, Provider, best_for
 from op_builder.live.variants import Variants
 from op_builder.loader import resolve
 from op_builder.spec import Hooks, Spec
+
+if TYPE_CHECKING:
+    from op_builder.live.router import Router
 
 
 def _refuse_host_only(name: str, *args: Any, **kwargs: Any) -> NoReturn:
@@ -47,19 +50,19 @@ def _or_fallback(op: Op, device: str, hooks: Hooks, make: Callable[[], Kernel]) 
         return results.kernel_of(op.signature, results.python_function(op.signature, fallback, fills), hooks.outputs)
 
 
+def _quickest(router: Router, op: Op, binary: Binary) -> Kernel:
+    return router.quickest(binary.route if binary.gate else None, len(op.signature.arguments))
+
+
 def _of_binary(op: Op, hooks: Hooks, spec: Spec, variants: Variants, binary: Binary | None) -> Kernel:
     if binary is None:
         return partial(_refuse_host_only, op.name)
     op.offer_gate(binary.gate)
     if spec.tuning and spec.tuning.op == op.signature.name:
-        return _routed(spec.tuning.policy(op, hooks, spec, variants, binary))
+        from op_builder.live.router import Router  # a hit for an op with one binary does without it
+
+        return _quickest(Router(spec.tuning.policy(op, hooks, spec, variants, binary)), op, binary)
     return results.kernel_of(op.signature, binary.function(op.signature), hooks.outputs)
-
-
-def _routed(policy: Any) -> Kernel:
-    from op_builder.live import router  # a hit for an op with one binary does without it
-
-    return router.router(policy)
 
 
 class Load:
@@ -70,17 +73,23 @@ class Load:
         self.spec, self.variants = spec, Variants(spec)
         self.binary = None if spec.hooks.specialize else self.variants.open(spec)
 
-    def kernel(self, op: Op, device: str, hooks: Hooks) -> Kernel:
+    def kernel(self, op: Op, device: str, ticket: int, hooks: Hooks) -> Kernel:
         if not self.spec.hooks.specialize:
             return _of_binary(op, hooks, self.spec, self.variants, self.binary)
+        from op_builder.live.router import Router
         from op_builder.live.specializing import Specializing
 
-        def kernel_of(spec: Spec) -> Kernel:
-            return _or_fallback(
-                op, device, hooks, lambda: _of_binary(op, hooks, spec, self.variants, self.variants.open(spec))
-            )
+        def open_set(spec: Spec) -> Kernel:
+            binary = self.variants.open(spec)
+            if binary:  # only now is there a binary whose router can take over
+                op.serve(device, ticket, _quickest(router, op, binary), hooks)
+            return _of_binary(op, hooks, spec, self.variants, binary)
 
-        return _routed(Specializing(self.spec, op.signature.name, kernel_of))
+        def kernel_of(spec: Spec) -> Kernel:
+            return _or_fallback(op, device, hooks, partial(open_set, spec))
+
+        router = Router(Specializing(self.spec, op.signature.name, kernel_of))
+        return router.route
 
 
 def first_call(op: Op, device: str) -> Kernel:
@@ -96,7 +105,7 @@ def first_call(op: Op, device: str) -> Kernel:
                 f"the schema of {op.name} changed, or a hook that a graph was traced through, and torch cannot "
                 "redefine an op. Call it through what load() or lazy() returned last, or restart Python."
             )
-        return Load(provider.specify()).kernel(op, device, hooks)
+        return Load(provider.specify()).kernel(op, device, ticket, hooks)
 
     kernel = _or_fallback(op, device, hooks, make)
     op.serve(device, ticket, kernel, hooks)
@@ -111,7 +120,7 @@ def load(ops: Sequence[Op], provider: Provider, spec: Spec) -> None:
         for op, ticket in zip(ops, tickets, strict=True):
             hooks, rivals = op.completed(provider), list(op.providers.values())
             for device in [own, *(device for device in others if best_for(device, rivals) is provider)]:
-                op.serve(device, ticket, loaded.kernel(op, device, hooks), hooks)
+                op.serve(device, ticket, loaded.kernel(op, device, ticket, hooks), hooks)
     except BaseException:
         # The earlier version must not go on serving as if the edit had been loaded.
         for op in ops:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -16,30 +16,25 @@ MOST_SETS = 128
 
 
 class Specializing:
+    device_argument = -1
+
     def __init__(self, spec: Spec, op: str, kernel_of: Callable[[Spec], Kernel]) -> None:
         assert spec.hooks.specialize
         self._spec, self._op, self._kernel_of = spec, op, kernel_of
-        self._specialize = partial(spec.hooks.specialize, op)
+        self.describe = partial(spec.hooks.specialize, op)
         self._kernels: dict[Specialization, Kernel] = {}
 
-    def key(self, values: tuple[Any, ...]) -> Hashable:
-        macros = self._specialize(*values)
-        try:
-            found = macros.values()
-        except AttributeError:
-            return None
-        # 1 equals 1.0 in Python, but not in C++.
-        return (*macros, *found, *map(type, found))
+    def device_of(self, values: tuple[Any, ...]) -> None:
+        return None
 
     def decide(self, values: tuple[Any, ...]) -> tuple[Kernel, bool]:
-        returned = self._specialize(*values)
+        returned = self.describe(*values)
         wanted = specialization.parse({} if returned is None else returned, f"specialize({self._op!r}, ...)")
         if wanted not in self._kernels:
             self._check_room(wanted)
             self._kernels[wanted] = self._kernel_of(self._spec._replace(specialization=wanted))
-        # The table cannot tell 0.0 from -0.0, nor None from whatever else is no mapping.
-        is_plain = returned is not None and not any(text in ("0.0", "-0.0") for _, text in wanted.macros)
-        return self._kernels[wanted], is_plain
+        # The router's table cannot tell 0.0 from -0.0.
+        return self._kernels[wanted], not any(text in ("0.0", "-0.0") for _, text in wanted.macros)
 
     def _check_room(self, wanted: Specialization) -> None:
         unlisted = [each for each in [*self._kernels, wanted] if each not in self._spec.specializations]

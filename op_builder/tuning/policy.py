@@ -39,22 +39,21 @@ class Tuned:
     def __init__(self, op: Op, hooks: Hooks, spec: Spec, variants: Variants, default: Binary) -> None:
         self.space: Space = spec.tuning
         self._op, self._hooks, self._spec, self._variants = op, hooks, spec, variants
-        self._content, self._features = tables.content_of(default.manifest), self.space.features
+        self._content, self.describe = tables.content_of(default.manifest), self.space.features
         plain = (
             i
             for i, each in enumerate(op.signature.arguments)
             if each.holds_tensors and not each.wrappers and not each.on_host
         )
-        self._tensor = next(plain, None)
+        self.device_argument = next(plain, None)
         self._default = default
         self._binaries: dict[str, Binary | OpBuilderError] = {self.space.default: default}
         self._kernels: dict[str, Kernel] = {}
         self._measured: dict[tuple[torch.device, str], str] = {}
         self._tables = tables.read_all(spec)
 
-    def key(self, values: tuple[Any, ...]) -> Hashable:
-        device = self.device(values) if self._tensor is None else values[self._tensor].get_device()
-        return (options._changes, device, *self._features(*values).values())
+    def device_of(self, values: tuple[Any, ...]) -> Hashable:
+        return self.device(values) if self.device_argument is None else values[self.device_argument].get_device()
 
     def device(self, values: tuple[Any, ...]) -> torch.device:
         devices = [each.device for each in results.tensors_in(values)] or [
@@ -66,7 +65,7 @@ class Tuned:
         return backend(self._spec.base.backend).hardware(device)
 
     def decide(self, values: tuple[Any, ...]) -> tuple[Kernel, bool]:
-        context, device = features.context_of(self._features(*values)), self.device(values)
+        context, device = features.context_of(self.describe(*values)), self.device(values)
         bucket, (choice, origin) = features.bucket(context), self.known(context, device)
         unasked = origin == UNCHECKED or (origin == DEFAULT and self.space.automatic)
         measures = origin != WINNER and (unasked if options.autotune is None else options.autotune)

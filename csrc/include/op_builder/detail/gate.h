@@ -3,11 +3,11 @@
 // describes one to it.
 #pragma once
 
-#include <op_builder/detail/python.h>
+#include <op_builder/detail/route.h>
 
 namespace op_builder::detail {
 
-constexpr int kMostArguments = 64, kWatchedKeys = 8;
+constexpr int kWatchedKeys = 8;
 
 // One device type that the op has a kernel for.
 struct Route {

@@ -35,6 +35,8 @@ using Object = void*;
   X(ptrdiff_t, PyTuple_Size, (Object))                                        \
   X(Object, PyTuple_GetItem, (Object, ptrdiff_t))                             \
   X(int, PyTuple_SetItem, (Object, ptrdiff_t, Object))                        \
+  X(ptrdiff_t, PyDict_Size, (Object))                                         \
+  X(int, PyDict_Next, (Object, ptrdiff_t*, Object*, Object*))                 \
   X(Object, PyDict_New, ())                                                   \
   X(Object, PyDict_GetItem, (Object, Object))                                 \
   X(int, PyDict_SetItem, (Object, Object, Object))
@@ -72,6 +74,7 @@ struct Method {
   int flags;
   const char* doc;
 };
+constexpr int kMostArguments = 64;
 constexpr int kFastCall = 0x80, kKeywords = 0x2;
 
 // These are macros because the binding is compiled without inlining.
