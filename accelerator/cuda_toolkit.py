@@ -94,5 +94,5 @@ def _newest_host(toolchain: Toolchain, family: str) -> int | None:
         if os.path.exists(config := os.path.join(folder, "crt", "host_config.h")):
             pattern = rb"#if __GNUC__ > (\d+)" if family == "gcc" else rb"__clang_major__ >= (\d+)"
             if limit := re.search(pattern, files.read(config)):
-                return int(limit[1]) - (family != "gcc")
+                return int(limit[1]) if family == "gcc" else int(limit[1]) - 1
     return None

@@ -130,10 +130,11 @@ def check_shape(value: object, shape: object) -> None:
 
 def parse_json(data: bytes, shape: object) -> Any:
     """All stored JSON is read through this. Raises `Damaged`, and nothing else."""
-    if shapes.is_too_deep(data):
-        raise Damaged("it is nested too deeply")
     try:
-        value = json.loads(data.decode("utf-8-sig"))
+        text = data.decode(json.detect_encoding(data))
+        if shapes.is_too_deep(text):
+            raise Damaged("it is nested too deeply")
+        value = json.loads(text)
     except ValueError as error:
         raise Damaged(f"it is not JSON: {error}") from None
     check_shape(value, shape)

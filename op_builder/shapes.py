@@ -14,11 +14,11 @@ from typing import Any
 _MAX_DEPTH = 100
 
 
-def is_too_deep(data: bytes) -> bool:
-    if data.count(b"[") + data.count(b"{") <= _MAX_DEPTH:
+def is_too_deep(text: str) -> bool:
+    if text.count("[") + text.count("{") <= _MAX_DEPTH:
         return False
-    outside_strings = b"".join(data.replace(b"\\\\", b"").replace(b'\\"', b"").split(b'"')[::2])
-    steps = (1 if bracket in b"[{" else -1 for bracket in re.sub(rb"[^][{}]+", b"", outside_strings))
+    outside_strings = "".join(text.replace("\\\\", "").replace('\\"', "").split('"')[::2])
+    steps = (1 if bracket in "[{" else -1 for bracket in re.sub(r"[^][{}]+", "", outside_strings))
     return max(accumulate(steps), default=0) > _MAX_DEPTH
 
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import re
-import shlex
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -73,6 +72,8 @@ def _single_lines(builder: Builder, words: Iterable[str]) -> None:
 
 
 def split_as_shell(text: str) -> list[str]:
+    import shlex  # a hit seldom needs it
+
     try:
         return shlex.split(text)
     except ValueError as error:

@@ -11,7 +11,7 @@ from typing import Any
 
 from op_builder import files, options
 from op_builder.accelerator.base import Accelerator
-from op_builder.builders import describe, handoff, loading, specify
+from op_builder.builders import describe, loading, specify
 from op_builder.builders.backends import CUDAOpBuilder, SYCLOpBuilder
 from op_builder.builders.base import OpBuilder, StrPath
 from op_builder.errors import OpBuilderError
@@ -177,6 +177,8 @@ def load(
     """
     given = dict(locals())
     if sys.platform != "linux":
+        from op_builder.builders import handoff
+
         return handoff.load(**given)
     paths = [sources] if isinstance(sources, (str, os.PathLike)) else list(sources)
     flags = extra_cflags, extra_cuda_cflags, extra_sycl_cflags, extra_ldflags
@@ -236,6 +238,8 @@ def load_inline(
     """
     given = dict(locals())
     if sys.platform != "linux":
+        from op_builder.builders import handoff
+
         return handoff.load_inline(**given)
     if schemas and functions is not None:
         raise OpBuilderError("pass `schemas` or `functions`, not both: schemas name a kernel op's functions.")

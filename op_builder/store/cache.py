@@ -11,6 +11,7 @@ probes, locks, tmp        answers of slow probes, lock files, workspaces
 
 from __future__ import annotations
 
+import ctypes
 import errno
 import os
 import shutil
@@ -25,6 +26,18 @@ from op_builder.store.manifest import Entry, Manifest
 # Beside a package's builders, this folder holds NAME/ENTRY for each prebuilt op.
 PREBUILT_FOLDER = "_prebuilt_ops"
 LEDGER = "ledger"
+# By the number that statfs(2) gives them.
+_NETWORK_FILESYSTEMS = {
+    0x6969: "NFS",
+    0x0BD00BD0: "Lustre",
+    0x47504653: "GPFS",
+    0x00C36400: "Ceph",
+    0x19830326: "BeeGFS",
+    0x18031977: "Weka",
+    0xFF534D42: "CIFS",
+    0xFE534D42: "SMB2",
+    0x65735546: "FUSE",
+}
 
 
 def path(*parts: str) -> str:
@@ -45,6 +58,11 @@ def recent_first(folders: list[str]) -> list[str]:
 def mark_used(folder: str) -> None:
     with suppress(OSError):
         os.utime(folder)
+
+
+def is_on_network(place: str) -> bool:
+    facts = (ctypes.c_ulong * 32)()  # room for struct statfs, whose first member is the type
+    return not ctypes.CDLL(None).statfs(os.fsencode(place), facts) and facts[0] in _NETWORK_FILESYSTEMS
 
 
 def refresh(*parts: str) -> None:

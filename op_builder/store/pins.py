@@ -7,39 +7,21 @@ from there. It is a `flock`, which a forked child keeps, as it keeps the mapping
 
 from __future__ import annotations
 
-import ctypes
+import fcntl
 import os
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 
+from op_builder.store import cache
 from op_builder.store.manifest import MANIFEST
 
-# By the number that statfs(2) gives them.
-_NETWORK_FILESYSTEMS = {
-    0x6969: "NFS",
-    0x0BD00BD0: "Lustre",
-    0x47504653: "GPFS",
-    0x00C36400: "Ceph",
-    0x19830326: "BeeGFS",
-    0x18031977: "Weka",
-    0xFF534D42: "CIFS",
-    0xFE534D42: "SMB2",
-    0x65735546: "FUSE",
-}
 _descriptors: dict[str, int] = {}
-
-
-def is_on_network(path: str) -> bool:
-    facts = (ctypes.c_ulong * 32)()  # room for struct statfs, whose first member is the type
-    return not ctypes.CDLL(None).statfs(os.fsencode(path), facts) and facts[0] in _NETWORK_FILESYSTEMS
 
 
 def pin(folder: str) -> None:
     """Keep an entry for as long as this process lives. This never waits, and needs no write access."""
-    if folder in _descriptors or not is_on_network(folder):
+    if folder in _descriptors or not cache.is_on_network(folder):
         return
-    import fcntl
-
     with suppress(OSError):
         _descriptors[folder] = os.open(os.path.join(folder, MANIFEST), os.O_RDONLY)
         fcntl.flock(_descriptors[folder], fcntl.LOCK_SH | fcntl.LOCK_NB)
@@ -48,12 +30,10 @@ def pin(folder: str) -> None:
 @contextmanager
 def excluded(folder: str) -> Iterator[bool]:
     """Yields whether nobody has the entry pinned, and keeps it so meanwhile."""
-    import fcntl
-
     with ExitStack() as stack:
         is_free = True
         try:
-            if is_on_network(folder):
+            if cache.is_on_network(folder):
                 # NFS gives an exclusive lock only on a file that is open for writing.
                 descriptor = os.open(os.path.join(folder, MANIFEST), os.O_RDWR)
                 stack.callback(os.close, descriptor)

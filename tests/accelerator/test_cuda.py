@@ -232,7 +232,7 @@ def test_host_only_skips_device_code_and_its_ops_raise(monkeypatch):
     with pytest.raises(Unavailable, match="without its device code"):
         library.anything()
     with pytest.raises(Unavailable, match="without its device code"):
-        ops.f.default._op_dk(torch._C.DispatchKey.CUDA, torch.ones(1))
+        ops.f.default.redispatch(torch._C.DispatchKeySet(torch._C.DispatchKey.CUDA), torch.ones(1))
 
 
 def test_an_aten_op_needs_a_cuda_torch(monkeypatch):

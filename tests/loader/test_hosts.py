@@ -18,7 +18,8 @@ import pytest
 
 from op_builder import CompileError, OpBuilderError, Unavailable, console, files, options
 from op_builder.accelerator import processes
-from op_builder.store import eviction, pins
+from op_builder.store import cache as layout
+from op_builder.store import eviction
 from tests.support import is_running, require, run_python, wait_until
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
@@ -239,10 +240,10 @@ def test_with_coarse_timestamps_a_header_edited_and_restored_within_a_compile(ke
 
 
 def test_on_a_network_an_entry_is_evicted_only_once_nobody_has_it_loaded(kernel, monkeypatch):
-    assert not pins.is_on_network("/proc")
-    monkeypatch.setitem(pins._NETWORK_FILESYSTEMS, 0x9FA0, "proc")
-    assert pins.is_on_network("/proc")
-    monkeypatch.setattr(pins, "is_on_network", lambda path: True)
+    assert not layout.is_on_network("/proc")
+    monkeypatch.setitem(layout._NETWORK_FILESYSTEMS, 0x9FA0, "proc")
+    assert layout.is_on_network("/proc")
+    monkeypatch.setattr(layout, "is_on_network", lambda path: True)
     library = kernel.builder().build()
     assert in_a_fork(lambda: (kernel.value(), eviction.prune(0) > 0, library.exists())) == "(11, True, True)"
     eviction.prune(0)
