@@ -16,7 +16,7 @@ from typing import Any
 from op_builder import console, files
 from op_builder.cli import shared
 from op_builder.errors import OpBuilderError
-from op_builder.loader import recording
+from op_builder.loader import recording, resolve
 from op_builder.store import manifest
 
 
@@ -37,7 +37,8 @@ def _run(command: Sequence[str], notes: str) -> int:
     earlier = {number: signal.signal(number, handler) for number, handler in handlers.items()}
     try:
         try:
-            program = subprocess.Popen(command, env={**os.environ, recording.VARIABLE: notes}, close_fds=False)
+            variables = {**os.environ, resolve.RECORDING_VARIABLE: notes}
+            program = subprocess.Popen(command, env=variables, close_fds=False)
         except OSError as error:
             raise OpBuilderError(f"{command[0]!r} cannot be run: {error.strerror}. No bundle was written.") from None
         earlier[signal.SIGTERM] = signal.signal(signal.SIGTERM, lambda number, frame: program.send_signal(number))

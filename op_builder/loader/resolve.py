@@ -4,18 +4,34 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from op_builder import console
 from op_builder.accelerator import BACKENDS, backend, runtime
 from op_builder.accelerator.base import Accelerator
 from op_builder.errors import OpBuilderError, Unavailable
-from op_builder.loader import process, recording, search
+from op_builder.loader import process, search
 from op_builder.loader.process import Library
 from op_builder.loader.search import Verdict
 from op_builder.spec import Spec
 from op_builder.store.manifest import Entry
 from op_builder.store.request import Request
+
+if TYPE_CHECKING:
+    from op_builder.loader.recording import Recording
+
+# `op-builder record` sets it to its folder.
+RECORDING_VARIABLE = "_OP_BUILDER_RECORDING"
+
+
+def recording() -> Recording | None:
+    """None also in a process that has outlived the command."""
+    folder = os.environ.get(RECORDING_VARIABLE)
+    if not folder or not os.path.isdir(folder):
+        return None
+    from op_builder.loader.recording import Recording  # other hits do without it
+
+    return Recording(folder)
 
 
 def _verdict(spec: Spec, failed: Mapping[str, str]) -> tuple[Verdict, Entry]:
@@ -33,8 +49,9 @@ def _verdict(spec: Spec, failed: Mapping[str, str]) -> tuple[Verdict, Entry]:
 
 def _note_use(spec: Spec, used: Entry) -> None:
     """Tuning opens every variant to measure it, and notes for itself those that go on to serve."""
-    if not spec.tuning or spec.choice == spec.tuning.choices[spec.tuning.default]:
-        recording.note_binary(used)
+    is_default = not spec.tuning or spec.choice == spec.tuning.choices[spec.tuning.default]
+    if is_default and (notes := recording()):
+        notes.note_binary(used)
 
 
 def entry(spec: Spec) -> Entry:

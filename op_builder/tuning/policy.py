@@ -17,7 +17,7 @@ from op_builder.live.binary import Binary
 from op_builder.live.direct import Kernel
 from op_builder.live.op import Op
 from op_builder.live.variants import Outdated, Variants
-from op_builder.loader import recording, resolve
+from op_builder.loader import resolve
 from op_builder.spec import Hooks, Spec
 from op_builder.store import locks
 from op_builder.tuning import features, heuristic, tables
@@ -99,7 +99,7 @@ class Tuned:
         stored = [table["winners"].get(bucket) for table in measured_here if table.get("content") == self._content]
         winners = [winner for winner in stored if winner and winner["choice"] in space.choices]
         if winner := next(filter(self._is_as_checked, winners), None):
-            self._note_winner(device, bucket, winner)
+            self._record_winner(device, bucket, winner)
             return winner["choice"], WINNER
         if winners:
             return space.default, UNCHECKED
@@ -108,7 +108,7 @@ class Tuned:
             context = features.extended(context, space.derived)
             applies = not space.precondition or space.precondition(context)
             if applies and (choice := heuristic.predict(learned[0], context)):
-                recording.note_table(self._spec.base.name, learned[0])
+                self._record(learned[0], choice)
                 return choice, HEURISTIC
         return space.default, DEFAULT
 
@@ -117,12 +117,16 @@ class Tuned:
         backend_name, hardware = self._spec.base.backend, self.hardware(device)
         return {"name": self.space.op, "backend": backend_name, "content": self._content, "hardware": hardware}
 
-    def _note_winner(self, device: torch.device, bucket: str, winner: Mapping[str, Any]) -> None:
-        """Alone, since the binaries of its table's other winners are not recorded."""
-        table = {"format": tables.FORMAT, **self._head(device), "winners": {bucket: winner}}
-        recording.note_table(self._spec.base.name, table)
-        if isinstance(binary := self._binary(winner["choice"]), Binary):
-            recording.note_binary(binary.library.entry)
+    def _record(self, table: Mapping[str, Any], choice: str) -> None:
+        """Under `op-builder record`, note what decided a call and the variant that it chose."""
+        if notes := resolve.recording():
+            notes.note_table(self._spec.base.name, table)
+            if isinstance(binary := self._binary(choice), Binary):
+                notes.note_binary(binary.library.entry)
+
+    def _record_winner(self, device: torch.device, bucket: str, winner: Mapping[str, Any]) -> None:
+        """Alone, since the binaries of its table's other winners may not be recorded."""
+        self._record({"format": tables.FORMAT, **self._head(device), "winners": {bucket: winner}}, winner["choice"])
 
     def _is_as_checked(self, winner: Mapping[str, Any]) -> bool:
         """A table is named after the default's inputs, and another variant may read further files."""
@@ -152,7 +156,6 @@ class Tuned:
             if isinstance(binary, OpBuilderError):
                 console.warn_once(f"{self.space.op} uses its default in place of {choice}: {binary}")
                 binary = self._default
-            recording.note_binary(binary.library.entry)
             self._kernels[choice] = results.kernel_of(signature, binary.function(signature), self._hooks.outputs)
         return self._kernels[choice]
 
@@ -199,5 +202,5 @@ class Tuned:
         inputs = tables.further_inputs(winner.manifest, self._default.manifest)
         result = {"choice": best, "milliseconds": times[best], "dropped": dropped, "inputs": inputs}
         tables.add_winner(self._spec.base.name, self._head(device), bucket, result)
-        self._note_winner(device, bucket, result)
+        self._record_winner(device, bucket, result)
         return times

@@ -9,7 +9,7 @@ import tarfile
 import pytest
 
 from op_builder.cli import main
-from op_builder.loader import recording
+from op_builder.loader import resolve
 from op_builder.store import bundle
 from tests.support import REPO, needs_stable_abi, run_python, wait_until
 
@@ -141,5 +141,5 @@ def test_a_server_that_is_stopped_and_ends_well_is_recorded(stop, tmp_path):
 
 
 def test_a_process_that_outlives_the_command_goes_on(kernel, tmp_path, monkeypatch):
-    monkeypatch.setenv(recording.VARIABLE, str(tmp_path / "gone"))
+    monkeypatch.setenv(resolve.RECORDING_VARIABLE, str(tmp_path / "gone"))
     assert kernel.value() == 11 and not (tmp_path / "gone").exists()
