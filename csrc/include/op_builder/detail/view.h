@@ -1,6 +1,7 @@
 // What a function is given: views of tensors and lists, devices and scalars.
 #pragma once
 
+#include <op_builder/detail/limits.h>
 #include <op_builder/dtype.h>
 
 namespace op_builder {
