@@ -46,8 +46,9 @@ int main(int, char** arguments) {
   show("cpu without tensors", [&] { return call("ops::where", {}); });
   show("written result", [&] {
     const at::Tensor given = x();
+    const int64_t version = given._version();
     const Stack found = call("ops::scale", {given});
-    return Stack{found[0].toTensor().is_same(given), given, found[1], static_cast<int64_t>(given._version())};
+    return Stack{found[0].toTensor().is_same(given), given, found[1], given._version() - version};
   });
   show("twin", [&] { return call("ops::_scale_writes", {x(), 0.5}); });
   show("overload", [&] { return call("ops::total", {std::vector<at::Tensor>{x(), x()}}, "list"); });
@@ -58,6 +59,7 @@ int main(int, char** arguments) {
     }
     return call("ops::echo", {values});
   });
+  show("list result", [&] { return Stack{call("ops::pair", {})[0].toTensorVector().at(1).numel()}; });
   show("negated view", [&] {
     const at::Tensor view = at::complex(x(), x()).conj();
     return call("ops::total", {std::vector<at::Tensor>{at::imag(view)}}, "list");

@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 
 import op_builder
 from op_builder.accelerator import runtime
@@ -36,6 +37,7 @@ Tensor total_list(Span<TensorView> parts) {
 std::tuple<std::vector<Scalar>, std::string, bool> echo(Span<Scalar> values, std::string_view text, std::optional<Scalar> more) {
   return {std::vector<Scalar>(values.begin(), values.end()), std::string(text), more.has_value()};
 }
+std::vector<Tensor> pair() { return {zeros({2}, DType::Int8, Device()), zeros({3}, DType::Int8, Device())}; }
 void filled(TensorView x, TensorView out) {}
 """
 SCHEMAS = (
@@ -44,20 +46,23 @@ SCHEMAS = (
     "scale(Tensor(a!) x, Scalar by=2) -> (Tensor(a!), int)",
     "total.list(Tensor[] parts) -> Tensor",
     "echo(Scalar[] values, str text='a b', Scalar? more=None) -> (Scalar[], str, bool)",
+    "pair() -> Tensor[]",
     "filled(Tensor x) -> Tensor",
 )
 EXPECTED = {
     "gpu first": "True",
     "no cpu kernel": "ops::scale has no kernel for cpu tensors",
-    "gpu without tensors": '"gpu"',
-    "gpu with a host tensor": "7.",
+    # Without a driver, the CUDA binary's own check for a failed launch shows that it ran.
+    "gpu without tensors": "gpu" if torch.cuda.is_available() else "where: the launch failed",
+    "gpu with a host tensor": "7." if torch.cuda.is_available() else "first: the launch failed",
     "then the cpu": "True",
     "again": "True",
-    "cpu without tensors": '"cpu"',
+    "cpu without tensors": "cpu",
     "written result": "True 12. 4 1",
     "twin": "4",
     "overload": "12.",
-    "scalars": f'[True, {2**60}, 2.5, 1.-2.j] "a b" False',
+    "scalars": f"[True, {2**60}, 2.5, 1.-2.j] a b False",
+    "list result": "3",
     "negated view": "-6.",
     "written view": "ops::scale cannot write to x",
     "gradient": "ops::scale has no derivative in a C++ host, but x requires one",

@@ -68,7 +68,8 @@ inline c10::IValue encoded(const c10::IValue& value) {
 }
 
 inline c10::IValue decoded(const c10::IValue& value) {
-  const std::vector<int64_t> words = value.toIntVector();
+  const auto items = value.toListRef();
+  const int64_t words[] = {items[0].toInt(), items[1].toInt(), items[2].toInt()};
   if (words[0] < 2) return words[0] ? c10::IValue(words[1]) : c10::IValue(words[1] != 0);
   double parts[2];
   std::memcpy(parts, &words[1], sizeof parts);
@@ -104,7 +105,9 @@ class Op final : public c10::OperatorKernel {
       } else if (base_of(result.type()) == c10::TypeKind::NumberType) {
         stack->push_back(each_item(values[next++], result.type(), result.type(), decoded));
       } else {
-        stack->push_back(std::move(values[next++]));
+        // The stable ABI's lists have no element type, which toTensorList() and the like insist on.
+        stack->push_back(
+            each_item(values[next++], result.type(), result.type(), [](auto item) { return item; }));
       }
     }
   }
