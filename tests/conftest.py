@@ -1,5 +1,6 @@
 import os
 import shutil
+from collections import Counter
 from contextlib import suppress
 
 import pytest
@@ -21,6 +22,15 @@ _TARGET_VARIABLES = ("TORCH_CUDA_ARCH_LIST", "PYTORCH_ROCM_ARCH", "TORCH_XPU_ARC
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs an NVIDIA GPU")
+
+
+def pytest_terminal_summary(terminalreporter):
+    """One line for each reason, where pytest would give one for each place."""
+    reasons = Counter(
+        report.longrepr[2].removeprefix("Skipped: ") for report in terminalreporter.stats.get("skipped", ())
+    )
+    for reason, count in reasons.most_common():
+        terminalreporter.line(f"skipped {count}: {reason}")
 
 
 @pytest.fixture(scope="session")

@@ -21,8 +21,7 @@ def blocks(page):
     return re.findall(r"^```(python|cpp|toml|console)\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page)], ids=lambda page: page.name)
-def test_the_snippets_run(page, tmp_path):
+def run_snippets(page, tmp_path):
     env = {**os.environ, "PYTHONPATH": str(REPO), "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
     script, commands = [], []
     for language, text in blocks(page):
@@ -35,9 +34,30 @@ def test_the_snippets_run(page, tmp_path):
             assert language == "python", f"this block has no file name:\n{text}"
             script.append(text)
     (tmp_path / "page.py").write_text("\n".join(script))
-    for command in ["python page.py"] * bool(script) + commands:
+    for command in ["python page.py", *commands] if script else commands:
         done = subprocess.run(command, shell=True, cwd=tmp_path, env=env, capture_output=True, text=True)
         assert done.returncode == 0, f"{command}\n{done.stdout}{done.stderr}"
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page)], ids=lambda page: page.name)
+def test_the_snippets_run(page, tmp_path):
+    run_snippets(page, tmp_path)
+
+
+def test_the_headers_page_names_all_that_is_public():
+    page, names = (REPO / "docs/headers.md").read_text(), set()
+    headers = REPO / "csrc/include/op_builder"
+    for path in [*headers.glob("*.h"), headers / "detail/view.h", headers / "detail/owned.h"]:
+        text = re.sub(
+            r"(?s)namespace detail \{.*?\}  // namespace detail\n| private:.*?\n\};|//[^\n]*", "", path.read_text()
+        )
+        if path.name != "host.h":
+            names |= set(re.findall(r"^(?:using|class|enum class) (\w+)", text, re.MULTILINE))
+            names |= set(re.findall(r"^(?:  )?(?:inline |const )?[\w:<>]+[*&]? (\w+)\(.*\{", text, re.MULTILINE))
+    assert (
+        len(names) > 40
+        and [name for name in sorted(names - {"Span", "Tensor"}) if not re.search(rf"\b{name}\b", page)] == []
+    )
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
