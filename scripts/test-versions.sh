@@ -14,7 +14,7 @@ while read -r python torch extra; do
     micromamba create --quiet --yes --prefix "$prefix/base" --channel conda-forge "python=$python" </dev/null
     "$prefix/base/bin/python" -m venv "$prefix"
     "$prefix/bin/pip" install --quiet --no-compile "torch==$torch" $extra \
-      numpy fsspec ninja packaging py-cpuinfo rich setuptools hypothesis pytest pytest-xdist
+      numpy fsspec ninja packaging py-cpuinfo pyelftools rich setuptools hypothesis pytest pytest-xdist
     touch "$prefix/.complete"
   fi
   echo "== Python $python, torch $torch"
