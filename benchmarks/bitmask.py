@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import runpy
+import sys
 from collections.abc import Callable, Iterator
 from functools import partial
 from importlib.util import find_spec
@@ -10,6 +11,7 @@ from pathlib import Path
 
 import torch
 
+from benchmarks import clock
 from benchmarks.harness import Result, medians
 from op_builder import ops
 from op_builder.tuning.measure import median_ms
@@ -36,6 +38,9 @@ def _xgrammar(device: str) -> Callable[..., None]:
 
 
 def run(device: str, quick: bool) -> Iterator[Result]:
+    if not find_spec("xgrammar"):
+        print("xgrammar is not installed, so the bitmask is not timed.", file=sys.stderr)
+        return
     kernels = {"ours": ops.apply_token_bitmask_inplace, "peer": _xgrammar(device)}
     dtype, sizes = (torch.float32, [64]) if device == "cpu" else (torch.bfloat16, [1, 64, 4096])
     for rows in sizes:
@@ -45,8 +50,10 @@ def run(device: str, quick: bool) -> Iterator[Result]:
             for kernel, result in zip(kernels.values(), results, strict=True):
                 kernel(result, mask)
             assert torch.equal(*results)
-            timings = {name: partial(median_ms, partial(k, logits, mask), logits.device) for name, k in kernels.items()}
-            took = medians(3, **timings)
+            works = {name: partial(kernel, logits, mask) for name, kernel in kernels.items()}
             target = 8 if device == "cpu" else 2 if (rows, pattern) == (4096, "few banned") else 1 / 1.05
             what = f"bitmask, {rows} × {str(dtype)[6:]}, {pattern}"
-            yield Result(what, 1000 * took["ours"], 1000 * took["peer"], "µs", "xgrammar", target)
+            yield Result(what, *clock.microseconds(device, 7, **works).values(), "µs", "xgrammar", target)
+            if device == "cuda":
+                took = medians(3, **{name: partial(median_ms, work, logits.device) for name, work in works.items()})
+                yield Result(f"{what}, kernel only", 1000 * took["ours"], 1000 * took["peer"], "µs", "xgrammar")
