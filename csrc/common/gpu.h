@@ -26,9 +26,9 @@ __device__ inline float from_partner(float value, int bit) { return __shfl_xor_s
 __device__ inline uint32_t lanes_where(bool holds) { return __ballot_sync(~0u, holds); }
 #endif
 
-// N values that move in one load or store.
+// N values that move together, 16 bytes at a time.
 template <class T, int N>
-struct alignas(sizeof(T) * N) Pack {
+struct alignas(sizeof(T) * N < 16 ? sizeof(T) * N : 16) Pack {
   T at[N];
 };
 
@@ -46,24 +46,30 @@ __device__ inline Pack<T, N> load_once(const Pack<T, N>* from) {
   return *from;
 }
 
-// The sum over each run of kThreads consecutive threads. The whole block calls this; at most once between
-// barriers.
-template <int kThreads>
-__device__ inline float sum_over(float value) {
-  for (int bit = (kThreads < kTeam ? kThreads : kTeam) / 2; bit > 0; bit /= 2)
-    value += from_partner(value, bit);
-  if constexpr (kThreads > kTeam) {
-    constexpr int kTeams = kThreads / kTeam;
-    __shared__ float sums[1024 / kTeam];
-    if (threadIdx.x % kTeam == 0) sums[threadIdx.x / kTeam] = value;
-    __syncthreads();
-    value = sum_over<kTeams>(sums[threadIdx.x / kThreads * kTeams + threadIdx.x % kTeams]);
+__device__ inline float sum_over_lanes(int lanes, float value) {
+#pragma unroll
+  for (int bit = kTeam / 2; bit > 0; bit /= 2) {
+    if (bit < lanes) value += from_partner(value, bit);
   }
   return value;
 }
 
-OP_BUILDER_HOST_DEVICE inline bool is_aligned(const void* pointer, size_t bytes) {
-  return reinterpret_cast<uintptr_t>(pointer) % bytes == 0;
+// The sum over each run of consecutive `threads`, a power of two. The whole block calls this. Two calls with
+// one kSlot need a barrier between them, such as that of a call with another slot.
+template <int kSlot = 0>
+__device__ inline float sum_over(int threads, float value) {
+  value = sum_over_lanes(threads, value);
+  if (threads <= kTeam) return value;
+  __shared__ float sums[1024 / kTeam];
+  const int teams = threads / kTeam, team = threadIdx.x / kTeam;
+  if (threadIdx.x % kTeam == 0) sums[team] = value;
+  __syncthreads();
+  return sum_over_lanes(teams, sums[(team & -teams) + (threadIdx.x & (teams - 1))]);
+}
+
+template <class... Pointers>
+OP_BUILDER_HOST_DEVICE inline bool are_aligned(size_t bytes, Pointers... pointers) {
+  return (reinterpret_cast<uintptr_t>(pointers) | ...) % bytes == 0;
 }
 
 }  // namespace gpu

@@ -3,22 +3,38 @@
 
 #include <op_builder/tensor.h>
 
+#include <optional>
+
 namespace adam {
 
-using Tensors = op_builder::Span<op_builder::TensorView>;
+using op_builder::TensorView;
+using Tensors = op_builder::Span<TensorView>;
 
-// What all tensors of a step share. Differences from 1 are taken in double, as 1 - 0.999f is off by 1e-5.
-struct Rates {
-  float beta2, one_less_beta1, one_less_beta2, eps, gradient_decay, weight_decay;
+// A beta. On the host these are worked out in double, as 1 - 0.999f is off by 1e-5.
+struct Decay {
+  float kept, taken, logarithm;
+
+  // 1 - beta^step, in a form that loses no digits in float.
+  OP_BUILDER_HOST_DEVICE float correction(float step) const { return -__builtin_expm1f(step * logarithm); }
+};
+
+// What all tensors of a step share.
+struct Settings {
+  float lr, eps, weight_decay, sign;
+  Decay mean, square;
+  bool decoupled;
+  // Where they are not null, the device's memory has lr and the betas, so that a graph can follow them.
+  const float* in_memory[3];
 };
 
 template <class T>
 struct Tensor {
   T* param;
   const T* grad;
-  float *mean, *square;
+  float *mean, *square, *largest;  // the last is null without amsgrad
+  const float* steps_in_memory;    // the steps so far; if it is null, `steps` has them
   int64_t size;
-  float step_size, root_correction;
+  float steps;
 };
 
 OP_BUILDER_HOST_DEVICE inline float root(float value) { return __builtin_sqrtf(value); }
@@ -30,22 +46,52 @@ inline Vector root(Vector values) {
   return values;
 }
 
-// V is float, or a vector of floats. Returns the new parameter.
-template <class V, class Value>
-OP_BUILDER_HOST_DEVICE inline V updated(Value old_param, Value raw_grad, V& mean, V& square,
-                                        const Rates& rates, float step_size, float root_correction) {
-  const V param = old_param, grad = V(raw_grad) + rates.gradient_decay * param;
-  mean += rates.one_less_beta1 * (grad - mean);
-  square = rates.beta2 * square + rates.one_less_beta2 * grad * grad;
-  const V change = step_size * mean / (root(square) * root_correction + rates.eps);
-  return param - (rates.weight_decay * param + change);
-}
+// One tensor's step.
+class Rule {
+ public:
+  template <class T>
+  OP_BUILDER_HOST_DEVICE Rule(const Settings& settings, const Tensor<T>& tensor) : s_(settings) {
+    const auto decay = [](float beta) { return Decay{beta, 1 - beta, __builtin_logf(beta)}; };
+    if (s_.in_memory[0]) s_.lr = *s_.in_memory[0];
+    if (s_.in_memory[1]) s_.mean = decay(*s_.in_memory[1]);
+    if (s_.in_memory[2]) s_.square = decay(*s_.in_memory[2]);
+    const float step = (tensor.steps_in_memory ? *tensor.steps_in_memory : tensor.steps) + 1;
+    step_size_ = s_.lr / s_.mean.correction(step);
+    root_correction_ = 1 / root(s_.square.correction(step));
+    shrink_ = s_.decoupled ? s_.lr * s_.weight_decay : 0;
+  }
 
-// Tensors of one dtype, cut into chunks. It is passed to a kernel by value, so no table is copied to the
-// device.
-template <class T, int kCapacity, int kChunk>
+  // V is float, or a vector of floats. `largest` must be 0 without amsgrad. Returns the new parameter.
+  template <class V>
+  OP_BUILDER_HOST_DEVICE V updated(V param, V grad, V& mean, V& square, V& largest) const {
+    grad *= s_.sign;
+    if (!s_.decoupled && s_.weight_decay != 0) grad += s_.weight_decay * param;
+    // From the nearer end, so that a small gradient is not lost in a large mean.
+    mean = s_.mean.taken < 0.5f ? mean + s_.mean.taken * (grad - mean) : grad - s_.mean.kept * (grad - mean);
+    square = s_.square.kept * square + s_.square.taken * grad * grad;
+    largest = largest > square || largest != largest ? largest : square;
+    const V change = step_size_ * mean / (root(largest) * root_correction_ + s_.eps);
+    // An infinite parameter stays so, as in torch. Subtracting its decay would make it NaN.
+    const V finite = param - param == 0 ? param : V{};
+    return param - (shrink_ * finite + change);
+  }
+
+  template <class T>
+  OP_BUILDER_HOST_DEVICE void update(const Tensor<T>& t, int64_t i) const {
+    float largest = t.largest ? t.largest[i] : 0;
+    t.param[i] = updated<float>(t.param[i], t.grad[i], t.mean[i], t.square[i], largest);
+    if (t.largest) t.largest[i] = largest;
+  }
+
+ private:
+  Settings s_;
+  float step_size_, root_correction_, shrink_;
+};
+
+// Tensors of one dtype, cut into chunks. A kernel takes it by value, so no table is copied to the device.
+template <class T, int kCapacity>
 struct Batch {
-  Rates rates;
+  Settings settings;
   int count;
   int first_chunk[kCapacity + 1];
   Tensor<T> tensors[kCapacity];
@@ -56,127 +102,97 @@ struct Batch {
     int low = 0, high = count;
     while (high - low > 1) {
       const int middle = (low + high) / 2;
-      if (first_chunk[middle] <= chunk) {
-        low = middle;
-      } else {
-        high = middle;
-      }
+      (first_chunk[middle] <= chunk ? low : high) = middle;
     }
     return low;
   }
 };
 
-inline bool is_laid_out_alike(const op_builder::TensorView& a, const op_builder::TensorView& b) {
-  bool alike = a.sizes() == b.sizes();
-  for (int64_t d = 0; alike && d < a.dim(); ++d)
-    alike = a.sizes()[d] == 1 || a.strides()[d] == b.strides()[d];
-  return alike || (a.numel() == 0 && b.numel() == 0);
+// Whether the elements fill their memory in some order of the dimensions, as in channels_last.
+inline bool is_dense(const TensorView& tensor) {
+  int64_t span = 1;
+  for (bool grew = true; grew && span < tensor.numel();) {
+    grew = false;
+    for (int64_t d = 0; d < tensor.dim(); ++d) {
+      if (tensor.sizes()[d] > 1 && tensor.strides()[d] == span) span *= tensor.sizes()[d], grew = true;
+    }
+  }
+  return span >= tensor.numel();
 }
 
-// Hands out a moment of each parameter in turn. It is a tensor of its own, or the next part of a block.
-class Moments {
- public:
-  Moments(Tensors tensors, bool in_blocks) : tensors_(tensors), in_blocks_(in_blocks) {}
+inline bool is_like(const TensorView& param, const TensorView& other, op_builder::DType dtype) {
+  bool alike = other.dtype() == dtype && param.sizes() == other.sizes();
+  for (int64_t d = 0; alike && d < param.dim() && param.numel(); ++d)
+    alike = param.sizes()[d] == 1 || param.strides()[d] == other.strides()[d];
+  return alike;
+}
 
-  float* next(const op_builder::TensorView& param) {
-    if (!in_blocks_) {
-      OP_BUILDER_CHECK(index_ < tensors_.size() && is_laid_out_alike(param, tensors_[index_]),
-                       "a parameter of shape ", param.sizes(),
-                       " differs in shape or strides from its moments");
-      return tensors_[index_++].data<float>();
-    }
-    const int64_t room = (param.numel() + kAlignment - 1) / kAlignment * kAlignment;
-    if (!left_ && index_ < tensors_.size() && (room || !index_)) {
-      const op_builder::TensorView& block = tensors_[index_++];
-      at_ = block.data<float>(), left_ = block.is_contiguous() ? block.numel() : 0;
-    }
-    OP_BUILDER_CHECK(room <= left_ && param.is_contiguous(), "a parameter of shape ", param.sizes(),
-                     " differs in shape or strides from its moments");
-    at_ += room, left_ -= room;
-    return at_ - room;
-  }
-
-  bool is_used_up() const { return !left_ && index_ == tensors_.size(); }
-
- private:
-  static constexpr int64_t kAlignment = 16;
-  Tensors tensors_;
-  bool in_blocks_;
-  int64_t index_ = 0, left_ = 0;
-  float* at_ = nullptr;
-};
-
+// The arguments of adam_step. op_builder/ops/adam.py says what they mean.
 struct Step {
-  Tensors params, grads, means, squares;
-  bool in_blocks;
-  // One for each parameter, or one for all.
-  op_builder::Span<int64_t> steps;
-  double lr, beta1, beta2, eps, weight_decay;
-  bool decoupled;
+  Tensors params, grads, means, squares, largest, host_steps, device_steps;
+  op_builder::Span<std::optional<TensorView>> in_memory;
+  op_builder::Span<double> numbers;
+  bool decoupled, maximize;
 
-  // Checks every tensor, and only then calls launch(batch) until all are updated.
+  // Calls launch(batch) until all are updated. False, with nothing changed, unless it can take every tensor.
   template <int kCapacity, int kChunk, class Launch>
-  void run(const Launch& launch) const {
+  bool run(const Launch& launch) const {
     const int64_t count = params.size();
-    OP_BUILDER_CHECK(grads.size() == count && (steps.size() == count || steps.size() == 1),
-                     "the lists differ in length");
-    Moments mean(means, in_blocks), square(squares, in_blocks);
-    for (int64_t i = 0; i < count; ++i) check(i), mean.next(params[i]), square.next(params[i]);
-    OP_BUILDER_CHECK(mean.is_used_up() && square.is_used_up(),
-                     "the parameters are smaller than their moments");
+    OP_BUILDER_CHECK(grads.size() == count && means.size() == count && squares.size() == count &&
+                         (largest.empty() || largest.size() == count) && steps().size() == count &&
+                         in_memory.size() == 3 && numbers.size() == 5,
+                     "a list has the wrong length");
+    for (int64_t i = 0; i < count; ++i) {
+      if (!can_take(i)) return false;
+    }
     run_for<float, kCapacity, kChunk>(launch);
     run_for<op_builder::half, kCapacity, kChunk>(launch);
     run_for<op_builder::bfloat16, kCapacity, kChunk>(launch);
+    for (const TensorView& step : host_steps) ++*step.data<float>();
+    return true;
   }
 
  private:
-  // Whether the elements fill their memory in some order of the dimensions, as in channels_last.
-  static bool is_dense(const op_builder::TensorView& tensor) {
-    int64_t span = 1;
-    for (bool grew = true; grew && span < tensor.numel();) {
-      grew = false;
-      for (int64_t d = 0; d < tensor.dim(); ++d) {
-        if (tensor.sizes()[d] > 1 && tensor.strides()[d] == span) span *= tensor.sizes()[d], grew = true;
-      }
-    }
-    return span >= tensor.numel();
+  Tensors steps() const { return host_steps.empty() ? device_steps : host_steps; }
+
+  bool can_take(int64_t i) const {
+    using op_builder::DType;
+    const TensorView& param = params[i];
+    const DType dtype = param.dtype(), single = DType::Float32;
+    return (dtype == single || dtype == DType::Float16 || dtype == DType::BFloat16) && is_dense(param) &&
+           is_like(param, grads[i], dtype) && is_like(param, means[i], single) &&
+           is_like(param, squares[i], single) && (largest.empty() || is_like(param, largest[i], single)) &&
+           steps()[i].dtype() == single && steps()[i].numel() == 1;
   }
 
-  int64_t step_of(int64_t i) const { return steps[steps.size() == 1 ? 0 : i]; }
-
-  void check(int64_t i) const {
-    const op_builder::TensorView& param = params[i];
-    op_builder::dispatch_floats(param.dtype(), [&](auto zero) { grads[i].data<decltype(zero)>(); });
-    OP_BUILDER_CHECK(step_of(i) > 0, "steps count from 1");
-    OP_BUILDER_CHECK(is_dense(param), "a parameter of shape ", param.sizes(), " has strides ",
-                     param.strides(), ", with gaps or overlaps; make it contiguous");
-    OP_BUILDER_CHECK(is_laid_out_alike(param, grads[i]), "a parameter of shape ", param.sizes(),
-                     " differs in shape or strides from its gradient");
+  Settings settings() const {
+    const auto decay = [](double beta) {
+      return Decay{float(beta), float(1 - beta), float(__builtin_log(beta))};
+    };
+    Settings made{float(numbers[0]), float(numbers[3]), float(numbers[4]), maximize ? -1.0f : 1.0f,
+                  decay(numbers[1]), decay(numbers[2]), decoupled,         {}};
+    for (int i = 0; i < 3; ++i) {
+      OP_BUILDER_CHECK(!in_memory[i] || in_memory[i]->numel() == 1, "lr and each beta must be one number");
+      if (in_memory[i]) made.in_memory[i] = in_memory[i]->data<float>();
+    }
+    return made;
   }
 
   template <class T, int kCapacity, int kChunk, class Launch>
   void run_for(const Launch& launch) const {
-    Batch<T, kCapacity, kChunk> batch{};
-    batch.rates = {float(beta2),
-                   float(1 - beta1),
-                   float(1 - beta2),
-                   float(eps),
-                   float(decoupled ? 0 : weight_decay),
-                   float(decoupled ? lr * weight_decay : 0)};
-    int64_t step = 0;
-    float step_size = 0, root_correction = 0;
-    Moments all_means(means, in_blocks), all_squares(squares, in_blocks);
+    Batch<T, kCapacity> batch{settings(), 0, {}, {}};
     for (int64_t i = 0; i < params.size(); ++i) {
       const int64_t size = params[i].numel();
-      float *mean = all_means.next(params[i]), *square = all_squares.next(params[i]);
       if (params[i].dtype() != op_builder::DTypeOf<T>::value || size == 0) continue;
-      if (step_of(i) != step) {
-        step = step_of(i);
-        step_size = float(lr / (1 - __builtin_pow(beta1, double(step))));
-        root_correction = float(1 / __builtin_sqrt(1 - __builtin_pow(beta2, double(step))));
-      }
-      batch.tensors[batch.count] = {params[i].data<T>(), grads[i].data<T>(), mean, square, size,
-                                    step_size,           root_correction};
+      const float* step = steps()[i].data<float>();
+      batch.tensors[batch.count] = {params[i].data<T>(),
+                                    grads[i].data<T>(),
+                                    means[i].data<float>(),
+                                    squares[i].data<float>(),
+                                    largest.empty() ? nullptr : largest[i].data<float>(),
+                                    host_steps.empty() ? step : nullptr,
+                                    size,
+                                    host_steps.empty() ? 0 : *step};
       batch.first_chunk[batch.count + 1] = batch.chunks() + static_cast<int>((size + kChunk - 1) / kChunk);
       if (++batch.count == kCapacity) launch(batch), batch.count = 0;
     }

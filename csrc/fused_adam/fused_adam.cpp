@@ -6,34 +6,35 @@ namespace {
 constexpr int kChunk = 4096, kChunksPerTask = 8;
 
 template <class T>
-void update(const adam::Tensor<T> tensor, int64_t begin, const adam::Rates rates) {
-  const int64_t end = begin + kChunk < tensor.size ? begin + kChunk : tensor.size;
+void update(const adam::Tensor<T> t, int64_t begin, const adam::Settings& settings) {
+  const adam::Rule rule(settings, t);
+  const int64_t end = begin + kChunk < t.size ? begin + kChunk : t.size;
   int64_t i = begin;
   for (; i + cpu::kLanes <= end; i += cpu::kLanes) {
-    cpu::Floats mean = cpu::load(tensor.mean + i), square = cpu::load(tensor.square + i);
-    cpu::store(tensor.param + i, adam::updated(cpu::load(tensor.param + i), cpu::load(tensor.grad + i), mean,
-                                               square, rates, tensor.step_size, tensor.root_correction));
-    cpu::store(tensor.mean + i, mean);
-    cpu::store(tensor.square + i, square);
+    cpu::Floats mean = cpu::load(t.mean + i), square = cpu::load(t.square + i);
+    cpu::Floats largest = t.largest ? cpu::load(t.largest + i) : cpu::Floats{};
+    cpu::store(t.param + i,
+               rule.updated(cpu::load(t.param + i), cpu::load(t.grad + i), mean, square, largest));
+    cpu::store(t.mean + i, mean);
+    cpu::store(t.square + i, square);
+    if (t.largest) cpu::store(t.largest + i, largest);
   }
-  for (; i < end; ++i) {
-    tensor.param[i] = adam::updated(tensor.param[i], tensor.grad[i], tensor.mean[i], tensor.square[i], rates,
-                                    tensor.step_size, tensor.root_correction);
-  }
+  for (; i < end; ++i) rule.update(t, i);
 }
 
 }  // namespace
 
-void adam_step(adam::Tensors params, adam::Tensors grads, adam::Tensors means, adam::Tensors squares,
-               bool in_blocks, op_builder::Span<int64_t> steps, double lr, double beta1, double beta2,
-               double eps, double weight_decay, bool decoupled) {
-  const adam::Step step{params, grads, means, squares, in_blocks,    steps,
-                        lr,     beta1, beta2, eps,     weight_decay, decoupled};
-  step.run<256, kChunk>([](const auto& batch) {
+bool adam_step(adam::Tensors params, adam::Tensors grads, adam::Tensors means, adam::Tensors squares,
+               adam::Tensors largest, adam::Tensors host_steps, adam::Tensors device_steps,
+               op_builder::Span<std::optional<op_builder::TensorView>> in_memory,
+               op_builder::Span<double> numbers, bool decoupled, bool maximize) {
+  const adam::Step step{params,       grads,     means,   squares,   largest, host_steps,
+                        device_steps, in_memory, numbers, decoupled, maximize};
+  return step.run<256, kChunk>([](const auto& batch) {
     op_builder::parallel_for(0, batch.chunks(), kChunksPerTask, [&](int64_t begin, int64_t end) {
       for (int64_t chunk = begin; chunk < end; ++chunk) {
         const int owner = batch.owner(static_cast<int>(chunk));
-        update(batch.tensors[owner], (chunk - batch.first_chunk[owner]) * kChunk, batch.rates);
+        update(batch.tensors[owner], (chunk - batch.first_chunk[owner]) * kChunk, batch.settings);
       }
     });
   });

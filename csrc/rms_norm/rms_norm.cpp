@@ -4,13 +4,16 @@
 
 namespace {
 
-template <class T>
-void normalize(const T* x, const T* weight, T* out, int64_t width, float eps) {
+// `rows` comes by value, or each store would make the compiler read its members again.
+template <class T, class W>
+void normalize(const rms::Rows<T, W> rows, int64_t row) {
   using cpu::kLanes;
+  const T* x = rows.x + row * rows.width;
+  T* out = rows.out + row * rows.width;
   // Several sums side by side hide the adder's latency, and keep a long row's rounding error small.
   cpu::Floats sums[4] = {};
   int64_t i = 0;
-  for (; i + 4 * kLanes <= width; i += 4 * kLanes) {
+  for (; i + 4 * kLanes <= rows.width; i += 4 * kLanes) {
     for (int part = 0; part < 4; ++part) {
       const cpu::Floats values = cpu::load(x + i + part * kLanes);
       sums[part] += values * values;
@@ -19,26 +22,21 @@ void normalize(const T* x, const T* weight, T* out, int64_t width, float eps) {
   const cpu::Floats sum = sums[0] + sums[1] + sums[2] + sums[3];
   float squares = 0;
   for (int lane = 0; lane < kLanes; ++lane) squares += sum[lane];
-  for (; i < width; ++i) squares += float(x[i]) * float(x[i]);
-  const float scale = 1 / __builtin_sqrtf(squares / width + eps);
-  for (i = 0; i + kLanes <= width; i += kLanes)
-    cpu::store(out + i, cpu::load(x + i) * scale * cpu::load(weight + i));
-  for (; i < width; ++i) out[i] = x[i] * scale * weight[i];
+  for (; i < rows.width; ++i) squares += float(x[i]) * float(x[i]);
+  const float scale = 1 / __builtin_sqrtf(squares / rows.width + rows.eps);
+  for (i = 0; i + kLanes <= rows.width; i += kLanes) {
+    const cpu::Floats normal = cpu::load(x + i) * scale;
+    cpu::store(out + i, rows.weight ? normal * cpu::load(rows.weight + i) : normal);
+  }
+  for (; i < rows.width; ++i) out[i] = x[i] * scale * rows.weight_at(i);
 }
 
 }  // namespace
 
-void rms_norm(op_builder::TensorView x, op_builder::TensorView weight, double eps,
-              op_builder::TensorView out) {
-  const rms::Shape shape = rms::checked(x, weight);
-  op_builder::dispatch_floats(x.dtype(), [&](auto zero) {
-    using T = decltype(zero);
-    const T *in = x.data<T>(), *scales = weight.data<T>();
-    T* result = out.data<T>();
-    op_builder::parallel_for(0, shape.rows, GRAIN / (shape.width + 1) + 1, [&](int64_t begin, int64_t end) {
-      for (int64_t at = begin * shape.width; at < end * shape.width; at += shape.width) {
-        normalize(in + at, scales, result + at, shape.width, float(eps));
-      }
+op_builder::Tensor rms_norm(op_builder::TensorView x, rms::Weight weight, double eps) {
+  return rms::with_rows(x, weight, eps, [](const auto& rows) {
+    op_builder::parallel_for(0, rows.count, GRAIN / rows.width + 1, [&](int64_t begin, int64_t end) {
+      for (int64_t row = begin; row < end; ++row) normalize(rows, row);
     });
   });
 }

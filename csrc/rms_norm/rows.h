@@ -1,69 +1,109 @@
-// The checks of rms_norm's arguments, and its backward's arithmetic, for every backend.
+// rms_norm's arguments, checked, and its results, allocated, for every backend.
 #pragma once
 
 #include <op_builder/tensor.h>
 
+#include <optional>
+#include <tuple>
+
 namespace rms {
 
-struct Shape {
-  int64_t rows, width;
-};
+using op_builder::Tensor, op_builder::TensorView;
+using Weight = std::optional<TensorView>;
+using Gradients = std::tuple<Tensor, Tensor>;
 
-inline Shape checked(const op_builder::TensorView& x, const op_builder::TensorView& weight) {
-  OP_BUILDER_CHECK(x.dim() > 0 && weight.dim() == 1 && weight.size(0) == x.size(-1), "x has shape ",
-                   x.sizes(), " and weight ", weight.sizes(),
-                   "; weight must be 1-D and as long as x's last dimension");
-  OP_BUILDER_CHECK(x.is_contiguous() && weight.is_contiguous(), "x and weight must be contiguous");
-  OP_BUILDER_CHECK(weight.numel() < (1 << 30), "rows of ", weight.numel(), " values are too long");
-  return {x.numel() ? x.numel() / weight.numel() : 0, weight.numel()};
-}
-
-// Part p of `parts` takes the rows p, p + parts, ..., and adds their share of the weight's gradient to its
-// own row of `partial`. So the sum over the parts needs no atomics, and is the same on every run.
-template <class T>
-struct Backward {
-  const T *grad, *x, *weight;
-  T* grad_x;
-  float* partial;
-  int64_t rows, width, parts;
+// W is T or float. Without a weight, `weight` is null.
+template <class T, class W>
+struct Rows {
+  const T* x;
+  const W* weight;
+  T* out;
+  int64_t count, width;
   float eps;
 
-  // For one worker's columns of a row: first, first + step, ...
-  OP_BUILDER_HOST_DEVICE void add_sums(int64_t row, int64_t first, int64_t step, float& squares,
-                                       float& dot) const {
-    for (int64_t i = first; i < width; i += step) {
-      const float value = x[row * width + i];
-      squares += value * value;
-      dot += value * grad[row * width + i] * weight[i];
+  OP_BUILDER_HOST_DEVICE float weight_at(int64_t i) const { return weight ? float(weight[i]) : 1; }
+};
+
+// Calls solve(rows) unless x is empty, and returns the tensor that `rows.out` points to.
+template <class Solve>
+Tensor with_rows(const TensorView& x, const Weight& weight, double eps, const Solve& solve) {
+  OP_BUILDER_CHECK(x.dim() > 0, "x is a scalar; expected at least one dimension");
+  const int64_t width = x.size(-1);
+  OP_BUILDER_CHECK(!weight || (weight->dim() == 1 && weight->size(0) == width), "x has shape ", x.sizes(),
+                   " and weight ", weight->sizes(), "; weight must be 1-D and as long as x's last dimension");
+  OP_BUILDER_CHECK(x.is_contiguous() && (!weight || weight->is_contiguous()),
+                   "x and weight must be contiguous");
+  OP_BUILDER_CHECK(width < (1 << 30), "rows of ", width, " values are too long");
+  Tensor out = op_builder::empty_like(x);
+  op_builder::dispatch_floats(x.dtype(), [&](auto zero) {
+    using T = decltype(zero);
+    op_builder::dispatch<T, float>(weight ? weight->dtype() : x.dtype(), [&](auto other_zero) {
+      using W = decltype(other_zero);
+      const W* scales = weight ? weight->data<W>() : nullptr;
+      if (x.numel())
+        solve(Rows<T, W>{x.data<T>(), scales, out.data<T>(), x.numel() / width, width, float(eps)});
+    });
+  });
+  return out;
+}
+
+// `out` is the gradient of x. For that of the weight, each part of the rows sums its share in its own row of
+// `partial`, and those are then added up. So it needs no atomics, and is the same on every run.
+template <class T, class W>
+struct Backward : Rows<T, W> {
+  const T* grad;
+  W* grad_weight;  // null if it is not wanted
+  float* partial;
+  int64_t parts;
+
+  // The whole work of a part, for one worker's columns: first, first + step, ... `sum` adds over the workers.
+  template <class Sum>
+  void run_part(int64_t part, int64_t first, int64_t step, const Sum& sum) const {
+    const int64_t width = this->width;
+    float* share = partial + part * width;
+    for (int64_t i = first; i < width; i += step) share[i] = 0;
+    for (int64_t row = part * width; row < this->count * width; row += parts * width) {
+      float squares = 0, dot = 0;
+      for (int64_t i = first; i < width; i += step) {
+        const float value = this->x[row + i];
+        squares += value * value;
+        dot += value * grad[row + i] * this->weight_at(i);
+      }
+      const float scale = 1 / __builtin_sqrtf(sum(squares) / width + this->eps),
+                  pull = sum(dot) * scale / width;
+      for (int64_t i = first; i < width; i += step) {
+        const float normal = this->x[row + i] * scale, g = grad[row + i];
+        this->out[row + i] = scale * (g * this->weight_at(i) - normal * pull);
+        share[i] += g * normal;
+      }
     }
   }
 
-  OP_BUILDER_HOST_DEVICE void write(int64_t row, int64_t first, int64_t step, float squares,
-                                    float dot) const {
-    const float scale = 1 / __builtin_sqrtf(squares / width + eps), pull = dot * scale / width;
-    float* share = partial + row % parts * width;
-    for (int64_t i = first; i < width; i += step) {
-      const float normal = x[row * width + i] * scale, g = grad[row * width + i];
-      grad_x[row * width + i] = scale * (g * weight[i] - normal * pull);
-      share[i] += g * normal;
-    }
+  OP_BUILDER_HOST_DEVICE float total(int64_t column, int64_t first = 0, int64_t step = 1) const {
+    float sum = 0;
+    for (int64_t part = first; part < parts; part += step) sum += partial[part * this->width + column];
+    return sum;
   }
 };
 
-template <class Solve>
-void with_backward(const op_builder::TensorView& grad, const op_builder::TensorView& x,
-                   const op_builder::TensorView& weight, double eps, const op_builder::TensorView& grad_x,
-                   const op_builder::TensorView& partial, const Solve& solve) {
-  const Shape shape = checked(x, weight);
+// Calls solve(backward) with count_parts(rows) parts. A gradient that is not wanted comes back empty.
+template <class CountParts, class Solve>
+Gradients with_backward(const TensorView& grad, const TensorView& x, const Weight& weight, double eps,
+                        bool for_weight, const CountParts& count_parts, const Solve& solve) {
   OP_BUILDER_CHECK(grad.sizes() == x.sizes() && grad.is_contiguous(),
                    "grad must be contiguous, and of x's shape");
-  op_builder::dispatch_floats(x.dtype(), [&](auto zero) {
-    using T = decltype(zero);
-    const Backward<T> backward{grad.data<T>(),   x.data<T>(),           weight.data<T>(),
-                               grad_x.data<T>(), partial.data<float>(), shape.rows,
-                               shape.width,      partial.size(0),       float(eps)};
-    if (shape.rows) solve(backward);
+  const int64_t size = for_weight && weight ? weight->numel() : 0;
+  const op_builder::DType dtype = weight ? weight->dtype() : x.dtype();
+  Tensor grad_weight = x.numel() ? op_builder::empty({size}, dtype, x) : op_builder::zeros({size}, dtype, x);
+  Tensor grad_x = with_rows(x, weight, eps, [&](const auto& rows) {
+    using T = std::decay_t<decltype(*rows.x)>;
+    using W = std::decay_t<decltype(*rows.weight)>;
+    const int64_t parts = count_parts(rows);
+    const Tensor partial = op_builder::empty({parts, rows.width}, op_builder::DType::Float32, x);
+    W* totals = size ? grad_weight.data<W>() : nullptr;
+    solve(Backward<T, W>{rows, grad.data<T>(), totals, partial.data<float>(), parts});
   });
+  return {std::move(grad_x), std::move(grad_weight)};
 }
 
 }  // namespace rms

@@ -94,7 +94,7 @@ __global__ void __launch_bounds__(kThreads) apply(const bitmask::Problem<Bits> p
       Bits* logits = p.logits + row * p.logits_row + token * p.logits_column;
       // A vector must not reach past the vocabulary, into memory that may be another row's or nobody's.
       const bool is_whole = token + kTeam * 32 <= p.vocab || p.vocab % (16 / sizeof(Bits)) == 0;
-      if (__popc(words) > kFewWords && p.logits_column == 1 && is_whole && gpu::is_aligned(logits, 16)) {
+      if (__popc(words) > kFewWords && p.logits_column == 1 && is_whole && gpu::are_aligned(16, logits)) {
         ban_by_vector(logits, bans[g], p.banned);
       } else {
         ban_by_word(logits, p.logits_column, bans[g], words, p.banned);
@@ -117,7 +117,7 @@ void apply_token_bitmask(op_builder::TensorView logits, op_builder::TensorView m
     const auto stream = op_builder::stream(logits);
     const int64_t width = 16 / logits.element_size();
     const bool is_all_pieces = p.logits_column == 1 && p.mask_column == 1 && p.vocab % width == 0 &&
-                               (p.rows == 1 || p.logits_row % width == 0) && gpu::is_aligned(p.logits, 16);
+                               (p.rows == 1 || p.logits_row % width == 0) && gpu::are_aligned(16, p.logits);
     // A small mask needs all the threads that it can get. A large one needs several loads in flight for each.
     if (is_all_pieces && p.count * p.words < (1 << 16)) {
       const dim3 grid((p.vocab / width + 2 * kThreads - 1) / (2 * kThreads), p.count);

@@ -30,6 +30,8 @@ are_transforms_active = _C._are_functorch_transforms_active
 is_alias_of = _C._is_alias_of
 has_kernel = _C._dispatch_has_kernel_for_dispatch_key
 Namespace = torch._ops._OpNamespace
+# As `torch.compiler.disable`, which would import Dynamo when it decorates.
+untraced = torch._compile._disable_dynamo
 
 
 def is_defined(qualified_name: str, overload: str) -> bool:

@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
-from functools import cached_property
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from operator import attrgetter, itemgetter
+from types import NoneType
 from typing import Any
 
 import torch
+from torch.optim.adam import adam as torch_adam
 from torch.optim.optimizer import ParamsT
 
+from op_builder.live import internals
+from op_builder.ops import adam_state
+from op_builder.ops.adam_state import Group, State
 from op_builder.ops.bundled import Bundled, OnCPU, OnGPU, OnSYCL, register
-from op_builder.ops.moments import Blocks
-
-_MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
 class _Adam(Bundled):
@@ -20,11 +23,17 @@ class _Adam(Bundled):
     BUILD_VAR = "OP_BUILDER_BUILD_FUSED_ADAM"
 
     def schemas(self) -> Iterable[str]:
+        # The steps so far are in one of two lists, and the op advances only those on the host. `numbers` are lr, the
+        # betas, eps and weight_decay; a tensor in `in_memory` stands for one of the first three. The result is False,
+        # and nothing has changed, if a tensor has a dtype or a layout that the kernel does not take.
         return [
             "adam_step(Tensor(a!)[] params, Tensor[] grads, Tensor(b!)[] exp_avgs, Tensor(c!)[] exp_avg_sqs, "
-            "bool in_blocks, int[] steps, float lr, float beta1, float beta2, float eps, float weight_decay, "
-            "bool decoupled) -> ()"
+            "Tensor(d!)[] max_exp_avg_sqs, Tensor(cpu!)[] host_steps, Tensor[] device_steps, Tensor?[] in_memory, "
+            "float[] numbers, bool decoupled, bool maximize) -> bool"
         ]
+
+    def fake(self, op: str, *args: Any) -> bool:
+        return True
 
 
 class AdamCPU(_Adam, OnCPU):
@@ -41,67 +50,98 @@ class AdamSYCL(_Adam, OnSYCL):
 
 _ops = register(AdamCPU(), AdamGPU(), AdamSYCL())
 
-
-def _check(group: dict[str, Any]) -> None:
-    for name in ("lr", "eps", "weight_decay"):
-        if not group[name] >= 0:
-            raise ValueError(f"FusedAdam's {name} is {group[name]}; expected 0 or more.")
-    if len(group["betas"]) != 2 or not all(0 <= beta < 1 for beta in group["betas"]):
-        raise ValueError(f"FusedAdam's betas are {group['betas']}; expected two numbers from 0 to below 1.")
-    for name in ("amsgrad", "maximize"):
-        if group.get(name):
-            raise ValueError(f"FusedAdam does not support {name}. Use torch.optim.AdamW for it.")
+# Parameters, gradients, steps, and each of the three moments.
+Lists = list[list[torch.Tensor]]
 
 
-def _laid_out_like(param: torch.Tensor, other: torch.Tensor) -> torch.Tensor:
-    if other.layout != torch.strided:
-        raise RuntimeError("FusedAdam does not take sparse gradients. Use torch.optim.SparseAdam for those parameters.")
-    if other.stride() == param.stride() or other.shape != param.shape:  # the kernel refuses another shape
-        return other
-    return torch.empty_like(param, dtype=other.dtype).copy_(other)
+def _is_capturing() -> bool:
+    gpus = (each for each in (torch.cuda, torch.xpu) if each.is_initialized())
+    return any(hasattr(each, "is_current_stream_capturing") and each.is_current_stream_capturing() for each in gpus)
 
 
-def _is_distributed(param: torch.Tensor) -> bool:
-    """Whether it is a `DTensor`, whose module is slow to import."""
-    return hasattr(param, "placements")
+def _run_kernel(group: Group, lists: Lists) -> bool:
+    params, grads, steps, *moments = lists
+    rates, device = (group["lr"], *group["betas"]), params[0].device
+    in_memory = [each.float() if torch.is_tensor(each) and each.device == device else None for each in rates]
+    numbers = [float(rate) if tensor is None else 0.0 for rate, tensor in zip(rates, in_memory, strict=True)]
+    numbers += float(group["eps"]), float(group["weight_decay"])
+    by_place = ([], steps) if group["capturable"] else (steps, [])
+    modes = bool(group["decoupled_weight_decay"]), bool(group["maximize"])
+    is_done: bool = _ops.adam_step(params, grads, *moments, *by_place, in_memory, numbers, *modes)
+    if is_done and group["capturable"]:
+        torch._foreach_add_(steps, 1)
+    return is_done
+
+
+def _run_torch(group: Group, lists: Lists) -> None:
+    params, grads, steps, means, squares, largest = lists
+    same = {
+        name: group[name] for name in ("lr", "eps", "weight_decay", "amsgrad", "maximize", "decoupled_weight_decay")
+    }
+    same["beta1"], same["beta2"] = group["betas"]
+    torch_adam(params, grads, means, squares, largest, steps, foreach=False, capturable=not steps[0].is_cpu, **same)
+
+
+def _usual_lists(group: Group, params: list[Any], grads: list[Any], states: list[State]) -> Lists | None:
+    """If all are plain tensors of one device, with their state. With thousands of them, each pass here counts."""
+    try:
+        found = [list(map(itemgetter(name), states)) for name in ("step", *adam_state.moments_of(group))]
+        devices, step_devices = (set(map(torch.Tensor.get_device, each)) for each in (params, found[0]))
+    except (KeyError, TypeError):  # there is no state yet, or a step is a plain number
+        return None
+    if len(devices) > 1 or step_devices != (devices if group["capturable"] else {-1}):
+        return None
+    return [params, grads, *found] if group["amsgrad"] else [params, grads, *found, []]
 
 
 def _shard(param: Any, other: Any) -> Any:
     """This rank's part of `other`. Under tensor parallelism a gradient may still be a partial sum."""
-    if not _is_distributed(param):
+    if not hasattr(other, "placements"):  # the module of DTensor is slow to import
         return other
     if other.placements != param.placements:
         other = other.redistribute(placements=param.placements)
     return other.to_local()
 
 
-def _are_contiguous(tensors: Iterable[torch.Tensor]) -> bool:
-    return all(map(torch.Tensor.is_contiguous, tensors))
+def _dense(param: torch.Tensor) -> torch.Tensor:
+    """The parameter, or a copy of one that has gaps."""
+    is_dense = param.is_contiguous() or torch.empty_like(param, device="meta").stride() == param.stride()
+    return param if is_dense else param.clone()
 
 
-def _by_device(params: list[torch.Tensor]) -> list[list[torch.Tensor]]:
-    devices = dict.fromkeys(map(torch.Tensor.get_device, params))
-    return [params] if len(devices) == 1 else [[p for p in params if p.get_device() == each] for each in devices]
-
-
-def _one_by_one(params: list[Any], grads: list[Any], states: list[dict[str, Any]]) -> list[list[torch.Tensor]]:
-    """The op's four lists, for moments that are not in blocks."""
-    for name in _MOMENTS:
-        if not _are_contiguous([*params, *(state[name] for state in states)]):
-            for param, state in zip(params, states, strict=True):
-                state[name] = _laid_out_like(param, state[name])
-    lists = [params, grads, *([state[name] for state in states] for name in _MOMENTS)]
-    if not any(map(_is_distributed, params)):
-        return lists
-    torch.autograd.graph.increment_version(params)
-    return [list(map(_shard, params, tensors)) for tensors in lists]
+def _update_any(group: Group, params: list[Any], states: list[State]) -> None:
+    """Starts or converts the state, sorts the tensors by device, and gives torch the dtypes that have no kernel."""
+    stand_ins, is_capturing = list(map(_dense, params)), _is_capturing()
+    by_kind: dict[tuple[torch.device, bool], Lists] = defaultdict(lambda: [[] for _ in range(6)])
+    for param, dense, state in zip(params, stand_ins, states, strict=True):
+        if param.grad.layout != torch.strided:
+            raise RuntimeError("FusedAdam does not take sparse gradients. Use torch.optim.SparseAdam for those.")
+        is_ready = torch.is_tensor(step := state.get("step")) and step.device == param.device
+        found = adam_state.conformed(dense, state, group) if is_ready or not is_capturing else {}
+        if is_capturing and (not is_ready or any(each is not state.get(name) for name, each in found.items())):
+            raise RuntimeError("FusedAdam needs one step before a capture, or each replay would reset its state.")
+        state.update(found)
+        local = _shard(param, dense)
+        grad = adam_state.laid_out_like(local, _shard(param, param.grad), param.dtype, "gradient")
+        row = local, grad, state["step"], *(_shard(param, state[name]) for name in adam_state.moments_of(group))
+        for tensors, tensor in zip(by_kind[param.device, param.dtype in adam_state.KERNEL_DTYPES], row, strict=False):
+            tensors.append(tensor)
+    for (_, has_kernel), lists in by_kind.items():
+        if not has_kernel:
+            _run_torch(group, lists)
+        elif not _run_kernel(group, lists):
+            raise RuntimeError("FusedAdam: a parameter's shard has gaps, or is not laid out as its moments are.")
+    for param, dense in zip(params, stand_ins, strict=True):
+        if dense is not param:
+            param.copy_(dense)
+    torch.autograd.graph.increment_version(params)  # a write to a shard does not reach its DTensor's version
 
 
 class FusedAdam(torch.optim.Optimizer):
-    """AdamW, or with `adamw_mode=False` Adam with L2 decay, for float32, bfloat16 and float16 parameters.
+    """Stands in for `torch.optim.AdamW`, or with `adamw_mode=False` for `torch.optim.Adam`.
 
-    The two moments are always float32: in 16 bits the second one underflows or stops decaying. The defaults and the
-    `state_dict` are those of `torch.optim.AdamW`.
+    The moments of 16-bit parameters are float32: in 16 bits the second one underflows or stops decaying. `foreach` and
+    `fused` are only stored.
 
     >>> optimizer = FusedAdam(model.parameters(), lr=3e-4)
     """
@@ -109,42 +149,54 @@ class FusedAdam(torch.optim.Optimizer):
     def __init__(
         self,
         params: ParamsT,
-        lr: float = 1e-3,
-        betas: tuple[float, float] = (0.9, 0.999),
+        lr: float | torch.Tensor = 1e-3,
+        betas: tuple[float | torch.Tensor, float | torch.Tensor] = (0.9, 0.999),
         eps: float = 1e-8,
         weight_decay: float = 1e-2,
+        amsgrad: bool = False,
         *,
+        maximize: bool = False,
+        foreach: bool | None = None,
+        capturable: bool = False,
+        differentiable: bool = False,
+        fused: bool | None = None,
         adamw_mode: bool = True,
     ) -> None:
-        defaults = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay}
-        super().__init__(params, {**defaults, "decoupled_weight_decay": adamw_mode})
+        numbers = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay}
+        rule = {"amsgrad": amsgrad, "maximize": maximize, "decoupled_weight_decay": adamw_mode}
+        manner = {"foreach": foreach, "capturable": capturable, "differentiable": differentiable, "fused": fused}
+        super().__init__(params, {**numbers, **rule, **manner})
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        for group in (self.defaults, *self.param_groups):  # a pickle of the first release lacks these
+            group.update({name: value for name, value in adam_state.LATER_SETTINGS.items() if name not in group})
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
-        if "adamw_mode" in param_group:
-            param_group["decoupled_weight_decay"] = param_group.pop("adamw_mode")
-        _check({**self.defaults, **param_group})
+        if isinstance(param_group, dict):  # torch refuses all else
+            adam_state.check_mode(param_group)
+            adam_state.check_mode(whole := {**self.defaults, **param_group})
+            adam_state.check_numbers(whole)
         super().add_param_group(param_group)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        for group in state_dict["param_groups"]:
-            _check(group)
-        super().load_state_dict(state_dict)
-        for group in self.param_groups:
-            group.setdefault("decoupled_weight_decay", self.defaults["decoupled_weight_decay"])
-        self._blocks.clear()
-        for number, (saved, group) in enumerate(zip(state_dict["param_groups"], self.param_groups, strict=True)):
-            # torch has cast the moments to each parameter's dtype, so they are taken from the source again.
-            sources = {
-                param: state_dict["state"].get(index) or dict(self.state[param])
-                for index, param in zip(saved["params"], group["params"], strict=True)
-                if self.state.get(param)
-            }
-            for params in _by_device(list(sources)):
-                self._start(number, params)
-            for param, source in sources.items():
-                self.state[param]["step"] = int(source["step"])
-                for name in _MOMENTS:
-                    self.state[param][name].copy_(source[name])
+        copies: dict[torch.Tensor, State] = {}
+
+        def take_out(_: object, checkpoint: dict[str, Any]) -> dict[str, Any]:
+            rest, found = adam_state.read_checkpoint(checkpoint, self.param_groups)
+            copies.update(found)
+            return rest
+
+        def put_back(_: object) -> None:
+            for param, state in copies.items():
+                self.state[param].update(state)
+
+        # As the innermost hooks, these see what the user's hooks made of a checkpoint, and those see the whole state.
+        with (
+            self.register_load_state_dict_pre_hook(take_out),
+            self.register_load_state_dict_post_hook(put_back, prepend=True),
+        ):
+            super().load_state_dict(state_dict)
 
     @torch.no_grad()
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
@@ -152,43 +204,26 @@ class FusedAdam(torch.optim.Optimizer):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        for number, group in enumerate(self.param_groups):
-            for params in _by_device([param for param in group["params"] if param.grad is not None]):
-                self._update(number, params)
+        self._update_groups()
         return loss
 
-    @cached_property
-    def _blocks(self) -> dict[tuple[int, torch.device, str], Blocks]:
-        """By group, device and moment. A pickled optimizer comes back without it, and without `__init__`."""
-        return {}
-
-    def _start(self, number: int, params: Sequence[torch.Tensor]) -> None:
-        in_blocks = _are_contiguous(params) and not any(map(_is_distributed, params))
-        for name in _MOMENTS:
-            zeros = (torch.zeros_like(param, dtype=torch.float32) for param in params)
-            blocks = self._blocks[number, params[0].device, name] = Blocks()
-            for param, moment in zip(params, blocks.zeros(params) if in_blocks else zeros, strict=True):
-                self.state[param].update({"step": 0, name: moment})
-
-    def _update(self, number: int, params: list[Any]) -> None:
-        """With thousands of small tensors, each pass over them here is a good part of a step."""
-        group, grads = self.param_groups[number], [param.grad for param in params]
-        is_plain = _are_contiguous(params) and _are_contiguous(grads)
-        if not is_plain:
-            grads = list(map(_laid_out_like, params, grads))
-        states = list(map(self.state.__getitem__, params))
-        if not all(states):
-            self._start(number, [param for param in params if not self.state[param]])
-        moments = [[state[name] for state in states] for name in _MOMENTS]
-        known = [self._blocks.get((number, params[0].device, name)) for name in _MOMENTS]
-        blocks = [is_plain and each and each.holding(tensors) for each, tensors in zip(known, moments, strict=True)]
-        steps = [state["step"] + 1 for state in states]
-        _ops.adam_step.default(
-            *((params, grads, *blocks) if all(blocks) else _one_by_one(params, grads, states)),
-            all(blocks),
-            steps[:1] if steps.count(steps[0]) == len(steps) else steps,
-            *map(float, (group["lr"], *group["betas"], group["eps"], group["weight_decay"])),
-            group["decoupled_weight_decay"],
-        )
-        for state, step in zip(states, steps, strict=True):
-            state["step"] = step
+    # One kernel leaves torch.compile nothing to fuse, and untraced, a new lr costs no recompile.
+    @internals.untraced
+    def _update_groups(self) -> None:
+        is_capturing = _is_capturing()
+        for group in self.param_groups:
+            adam_state.check_mode(group)
+            if is_capturing and (not group["capturable"] or any(param.is_cpu for param in group["params"])):
+                raise RuntimeError("to capture FusedAdam in a graph, pass capturable=True and keep it on the GPU.")
+        for group in self.param_groups:
+            params, grads = group["params"], list(map(attrgetter("grad"), group["params"]))
+            kinds = set(map(type, grads))
+            if NoneType in kinds:
+                params = [param for param, grad in zip(params, grads, strict=True) if grad is not None]
+                grads = [grad for grad in grads if grad is not None]
+            if not params:
+                continue
+            states = list(map(self.state.__getitem__, params))
+            lists = _usual_lists(group, params, grads, states) if kinds <= {torch.Tensor, NoneType} else None
+            if not lists or not _run_kernel(group, lists):
+                _update_any(group, params, states)

@@ -11,6 +11,8 @@ import torch
 from op_builder.errors import OpBuilderWarning
 from op_builder.ops.bundled import Bundled, OnCPU, OnGPU, OnSYCL, register
 
+_BACKENDS = ("auto", "cpu", "cuda", "triton", "torch_compile", "torch_native")
+
 
 class _Bitmask(Bundled):
     NAME = FOLDER = "token_bitmask"
@@ -45,17 +47,21 @@ def apply_token_bitmask_inplace(
     *,
     vocab_size: int | None = None,
     indices: Sequence[int] | torch.Tensor | None = None,
+    backend: str = "auto",
 ) -> None:
     """Write -inf to each logit whose bit is 0. Token j is bit j % 32 of word j // 32 of its row in `bitmask`.
 
     `vocab_size` defaults to the narrower of the two, and later logits stay as they are. `indices` picks the same rows
     in both. An index out of range raises, unless it is in a tensor and the logits are on a GPU: then it is skipped.
+    `backend` takes xgrammar's names, and all of them run the same kernel.
 
     >>> logits = torch.zeros(3)
     >>> apply_token_bitmask_inplace(logits, torch.tensor([0b101], dtype=torch.int32))
     >>> logits
     tensor([0., -inf, 0.])
     """
+    if backend not in _BACKENDS:
+        raise ValueError(f"apply_token_bitmask: backend is {backend!r}; expected one of {', '.join(_BACKENDS)}")
     if vocab_size is None:
         if not logits.dim() or not bitmask.dim():
             raise RuntimeError("apply_token_bitmask: logits and bitmask must be 1-D or 2-D, and one is a scalar")
@@ -72,9 +78,9 @@ def apply_token_bitmask_inplace(
         if stray := [index for index in indices if not 0 <= index < rows]:
             raise RuntimeError(f"apply_token_bitmask: index {stray[0]} is out of range for {rows} rows")
         indices = torch.tensor(indices, dtype=torch.int64, device=logits.device)
-    if logits.requires_grad and torch.is_grad_enabled():
-        # Autograd has to see the write, so torch makes it.
-        marks = torch.zeros_like(logits)
+    if logits.dtype == torch.float64 or (logits.requires_grad and torch.is_grad_enabled()):
+        # The kernel has no float64, and autograd has to see the write, so torch makes it.
+        marks = torch.zeros_like(logits, dtype=torch.float16)
         _ops.apply_token_bitmask(marks, bitmask, vocab_size, indices)
         logits.masked_fill_(marks.isinf(), -torch.inf)
     else:

@@ -9,10 +9,39 @@ from typing import Any
 import torch
 
 from op_builder import tuning
+from op_builder.live import internals
 from op_builder.ops.bundled import Bundled, OnCPU, OnGPU, OnSYCL, register
 
 # From here on the GPU is full, so more rows do not change which variant wins.
 _MANY_ROWS = 65536
+_KERNEL_DTYPES = frozenset({torch.float32, torch.float16, torch.bfloat16})
+
+
+def _in_torch(x: torch.Tensor, weight: torch.Tensor | None, eps: float) -> torch.Tensor:
+    """The same function in plain ops, which torch can differentiate in any mode and to any order."""
+    if not x.is_floating_point() or not x.dim():
+        raise RuntimeError(f"rms_norm: x is {x.dtype} of shape {list(x.shape)}; expected rows of floating-point values")
+    if weight is not None and weight.shape != x.shape[-1:]:
+        raise RuntimeError(
+            f"rms_norm: x has shape {list(x.shape)} and weight {list(weight.shape)}; weight must be 1-D and as long as "
+            "x's last dimension"
+        )
+    is_double = x.dtype == torch.float64 or (weight is not None and weight.dtype == torch.float64)
+    wide = x.to(torch.float64 if is_double else torch.float32)
+    normal = wide * (wide.square().mean(-1, keepdim=True) + eps).rsqrt()
+    return (normal if weight is None else normal * weight).to(x.dtype)
+
+
+def _backward_in_torch(grad: torch.Tensor, x: torch.Tensor, weight: torch.Tensor | None, eps: float) -> Any:
+    scale = (x.float().square().mean(-1, keepdim=True) + eps).rsqrt()
+    normal, pushed = x * scale, grad.float() if weight is None else grad.float() * weight
+    grad_x = scale * (pushed - normal * (pushed * normal).mean(-1, keepdim=True))
+    return grad_x, (grad * normal).sum_to_size(x.shape[-1:])  # autograd casts each to its input's dtype
+
+
+def _is_transformed() -> bool:
+    """Under `torch.func` or in forward mode, which a `backward` hook does not serve."""
+    return internals.are_transforms_active() or internals.in_forward_mode()
 
 
 class _Forward(Bundled):
@@ -20,20 +49,29 @@ class _Forward(Bundled):
     BUILD_VAR = "OP_BUILDER_BUILD_RMS_NORM"
 
     def schemas(self) -> Iterable[str]:
-        return ["rms_norm(Tensor x, Tensor weight, float eps) -> Tensor"]
+        return ["rms_norm(Tensor x, Tensor? weight, float eps) -> Tensor"]
 
-    def outputs(self, op: str, *args: Any) -> torch.Tensor:
-        return torch.empty_like(args[0], memory_format=torch.contiguous_format)
+    def fake(self, op: str, *args: Any) -> Any:
+        return args[0].new_empty(args[0].shape)
+
+    def setup_context(self, op: str, ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+        x, weight, ctx.eps = inputs
+        ctx.save_for_backward(x, weight)
+
+    def backward(self, op: str, ctx: Any, *grads: Any) -> Any:
+        (x, weight), for_weight = ctx.saved_tensors, ctx.needs_input_grad[1]
+        if torch.is_grad_enabled() or _is_transformed():  # the gradient is to be differentiated in turn
+            found = _backward_in_torch(grads[0], x, weight, ctx.eps)
+        else:
+            found = _ops.rms_norm_backward(grads[0].contiguous(), x, weight, ctx.eps, for_weight)
+        return found[0], found[1] if for_weight else None, None
 
 
-def _features(x: torch.Tensor, weight: torch.Tensor, eps: float) -> dict[str, object]:
-    width = weight.numel() or 1
-    rows = x.numel() // width
+def _features(x: torch.Tensor, weight: torch.Tensor | None, eps: float) -> dict[str, object]:
+    size = x.numel()
+    width = x.shape[-1] if size > 1 else 1
+    rows = size // width
     return {"rows": rows if rows < _MANY_ROWS else _MANY_ROWS, "width": width, "itemsize": x.itemsize}
-
-
-def _reference(x: torch.Tensor, weight: torch.Tensor, eps: float) -> torch.Tensor:
-    return torch.nn.functional.rms_norm(x.float(), weight.shape, weight.float(), eps)
 
 
 def _examples(device: torch.device) -> Iterator[tuple[Any, ...]]:
@@ -55,7 +93,7 @@ def _tuned(space: dict[str, list[int]], **default: int) -> Any:
         default=default,
         features=_features,
         derived=sizes,
-        reference=_reference,
+        reference=_in_torch,
         examples=_examples,
         automatic=False,
     )
@@ -80,18 +118,19 @@ class _Backward(Bundled):
     NAME, FOLDER, BUILD_VAR = "rms_norm_backward", _Forward.FOLDER, _Forward.BUILD_VAR
 
     def schemas(self) -> Iterable[str]:
-        return ["rms_norm_backward(Tensor grad, Tensor x, Tensor weight, float eps) -> (Tensor, Tensor)"]
+        return [
+            "rms_norm_backward(Tensor grad, Tensor x, Tensor? weight, float eps, bool for_weight) -> (Tensor, Tensor)"
+        ]
 
-    def outputs(self, op: str, *args: Any) -> tuple[torch.Tensor, torch.Tensor]:
-        """The gradient of x, and partial sums of that of the weight: one row for each worker."""
-        _, x, weight, _ = args
-        parts = torch.sym_min(x.numel() // torch.sym_max(weight.numel(), 1), 64 if x.is_cpu else 1024)
-        return x.new_empty(x.shape), x.new_zeros((parts, weight.numel()), dtype=torch.float32)
+    def fake(self, op: str, *args: Any) -> Any:
+        _, x, weight, _, for_weight = args
+        grad_weight = x.new_empty(0) if weight is None else weight.new_empty(weight.shape if for_weight else 0)
+        return x.new_empty(x.shape), grad_weight
 
 
 class BackwardCPU(_Backward, OnCPU):
     def cxx_args(self) -> Iterable[str]:
-        # Lets the sums over a row, which the GPUs share with this code, be vectorised.
+        # Lets the sums over a row, which SYCL shares with this code, be vectorised.
         return [*super().cxx_args(), "-fassociative-math", "-fno-signed-zeros"]
 
 
@@ -103,30 +142,23 @@ class BackwardSYCL(_Backward, OnSYCL):
     pass
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> None:
-    x, weight, ctx.eps = inputs
-    ctx.save_for_backward(x, weight)
-
-
-def _backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, None]:
-    x, weight = ctx.saved_tensors
-    grad_x, partial = _ops.rms_norm_backward(grad.contiguous(), x, weight, ctx.eps)
-    return grad_x, partial.sum(0).to(weight.dtype), None
-
-
 _ops = register(RmsNormCPU(), RmsNormGPU(), RmsNormSYCL(), BackwardCPU(), BackwardGPU(), BackwardSYCL())
-torch.library.register_autograd(_ops.rms_norm.default, _backward, setup_context=_save)
 
 
-def rms_norm(x: torch.Tensor, weight: torch.Tensor, eps: float = 1e-6) -> torch.Tensor:
-    """`x / sqrt(mean(x², last dimension) + eps) * weight`, computed in float32 and returned in x's dtype.
+def rms_norm(x: torch.Tensor, weight: torch.Tensor | None = None, eps: float = 1e-6) -> torch.Tensor:
+    """`x / sqrt(mean(x², last dimension) + eps) * weight`, computed in at least float32 and returned in x's dtype.
 
-    x is float32, float16 or bfloat16. A weight of another dtype is cast to x's first.
+    The weight may have another dtype. Neither it nor its gradient is rounded to x's.
 
     >>> rms_norm(torch.full((1, 2), 3.0), torch.tensor([1.0, 2.0]), 0.0)
     tensor([[1., 2.]])
     """
-    if weight.dtype != x.dtype:
-        weight = weight.to(x.dtype)
-    result: torch.Tensor = _ops.rms_norm.default(x.contiguous(), weight.contiguous(), eps)
+    dtype = x.dtype
+    if dtype not in _KERNEL_DTYPES or _is_transformed():
+        return _in_torch(x, weight, eps)
+    if weight is not None:
+        if weight.dtype == torch.float64:
+            return _in_torch(x, weight, eps)
+        weight = (weight if weight.dtype == dtype else weight.float()).contiguous()
+    result: torch.Tensor = _ops.rms_norm(x.contiguous(), weight, eps)
     return result

@@ -1,12 +1,14 @@
 """One set of tests runs on each backend that can run here, and on each of the CPU's paths."""
 
+import sys
+
 import pytest
 import torch
 
 import op_builder
 from op_builder import options
 from op_builder.accelerator import cpu
-from op_builder.ops import adam, bitmask, bundled, normalization
+from op_builder.ops import bundled
 from tests.support import HAS_STABLE_ABI, require_toolchain
 
 PLACES = [
@@ -36,11 +38,8 @@ def device(request, monkeypatch, built_once):
     name = {"cuda": "cuda", "sycl": "xpu"}.get(place, "cpu")
     with options.override(cache_dir=folder, targets=place if name == "cpu" else None, name_suffix=f"_{place}"):
         if place not in namespaces:
-            namespaces[place] = ops = op_builder.lazy(*(each for each in bundled.BUILDERS if name == each._BACKEND))
-            torch.library.register_autograd(
-                ops.rms_norm.default, normalization._backward, setup_context=normalization._save
-            )
-        for module in (adam, bitmask, normalization):
-            monkeypatch.setattr(module, "_ops", namespaces[place])
+            namespaces[place] = op_builder.lazy(*(each for each in bundled.BUILDERS if name == each._BACKEND))
+        for builder in bundled.BUILDERS:
+            monkeypatch.setattr(sys.modules[builder.__module__], "_ops", namespaces[place])
         torch.manual_seed(0)
         yield "cuda" if place == "cuda" else "cpu"

@@ -1,31 +1,14 @@
 import copy
+import inspect
+import io
+import random
+from functools import partial
 
 import pytest
 import torch
-from torch.multiprocessing.reductions import StorageWeakRef
-from torch.utils._python_dispatch import TorchDispatchMode
 
-from op_builder.ops import FusedAdam, moments
-
-SHAPES = [(1,), (0,), (33,), (5, 1031), (3, 4096)]
-
-
-def parameters(device, dtype=torch.float32, shapes=SHAPES):
-    return [torch.nn.Parameter(torch.randn(shape).to(device, dtype)) for shape in shapes]
-
-
-def copies(params, dtype=None):
-    return [torch.nn.Parameter(each.detach().to(dtype or each.dtype).clone()) for each in params]
-
-
-def step_all(*optimizers):
-    """With the same random gradients for each."""
-    for same in zip(*([p for group in each.param_groups for p in group["params"]] for each in optimizers), strict=True):
-        grad = torch.randn_like(same[0]) * 0.01
-        for param in same:
-            param.grad = grad.to(param.dtype).clone()
-    for optimizer in optimizers:
-        optimizer.step()
+from op_builder.ops import FusedAdam, adam
+from tests.ops.optimizers import copies, parameters, step_all
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
@@ -69,56 +52,194 @@ def test_groups_schedulers_mixed_dtypes_many_tensors_and_missing_gradients(devic
     torch.testing.assert_close(ours[-1], theirs[-1], rtol=0.03, atol=0.01)
 
 
-@pytest.mark.parametrize("kinds", [(FusedAdam, torch.optim.AdamW), (torch.optim.AdamW, FusedAdam)])
-def test_the_state_dict_moves_both_ways(device, kinds):
-    before = parameters(device)
-    first = kinds[0](before, lr=0.05, weight_decay=0.2)
+SETTINGS = {
+    "lr": [0.0, 1e-3, 0.1, torch.tensor(0.03), torch.tensor([0.02], dtype=torch.float64)],
+    "betas": [(0.9, 0.999), (0.0, 0.0), (0.3, 0.9), (torch.tensor(0.75), torch.tensor(0.875))],
+    "eps": [1e-8, 1e-3],
+    "weight_decay": [0, 0.01, 0.5],
+    "maximize": [False, True],
+}
+LAYOUTS = [
+    lambda x: x,
+    lambda x: x.t().contiguous().t(),
+    lambda x: x.repeat_interleave(2, 1)[:, ::2],
+    lambda x: x.double(),
+    lambda x: x.cpu(),
+]
+
+
+class Twins:
+    """FusedAdam and AdamW, to which the same things happen."""
+
+    def __init__(self, draw, device):
+        self.draw, self.device = draw, device
+        groups, self.amsgrad = self.new_groups(), draw.random() < 0.5
+        self.both = [kind([group], amsgrad=self.amsgrad) for kind, group in zip(KINDS, groups, strict=True)]
+
+    def new_groups(self):
+        draw = self.draw
+        layouts = [*LAYOUTS, lambda x: torch.complex(x, x.flip(0))] if draw.random() < 0.5 else LAYOUTS[:2]
+        values = [torch.randn(draw.choice([(1, 1), (0, 3), (3, 7), (5, 1031)]), device=self.device) for _ in range(4)]
+        pairs = [(draw.choice(layouts), each) for each in values]
+        settings = {name: draw.choice(choices) for name, choices in SETTINGS.items() if draw.random() < 0.5}
+        return [{"params": [torch.nn.Parameter(lay(x.clone())) for lay, x in pairs], **settings} for _ in KINDS]
+
+    def pairs(self):
+        return zip(*([p for group in each.param_groups for p in group["params"]] for each in self.both), strict=True)
+
+    def step(self):
+        for pair in self.pairs():
+            grad = torch.randn_like(pair[0], memory_format=self.draw.choice(FORMATS)) * 10 ** self.draw.randint(-3, 1)
+            is_missing = self.draw.random() < 0.15
+            for param in pair:
+                param.grad = None if is_missing else grad.clone()
+        for each in self.both:
+            each.step()
+
+    def add_group(self):
+        for each, group in zip(self.both, self.new_groups(), strict=True):
+            each.add_param_group(group)
+
+    def edit_group(self):
+        number, name = self.draw.randrange(len(self.both[0].param_groups)), self.draw.choice(list(SETTINGS))
+        value = self.draw.choice(SETTINGS[name])
+        for each in self.both:
+            each.param_groups[number][name] = value
+
+    def move_steps(self):
+        """Only ours, as torch's steps cannot stay on the CPU's side of a capturable group."""
+        self.draw.choice(self.both[0].param_groups)["capturable"] ^= True
+
+    def forget_a_state(self):
+        for each, param in zip(self.both, self.draw.choice(list(self.pairs())), strict=True):
+            each.state.pop(param, None)
+
+    def reload(self):
+        """New optimizers both load the checkpoint of one of the two."""
+        torch.save(self.draw.choice(self.both).state_dict(), file := io.BytesIO())
+        groups = [[{"params": group["params"]} for group in each.param_groups] for each in self.both]
+        self.both = [kind(each, amsgrad=self.amsgrad) for kind, each in zip(KINDS, groups, strict=True)]
+        for each in self.both:
+            checkpoint = torch.load(io.BytesIO(file.getvalue()), map_location="cpu")
+            for group in checkpoint["param_groups"] if each is self.both[1] else ():
+                group["capturable"] = False
+            each.load_state_dict(checkpoint)
+
+    def check(self):
+        for ours, theirs in self.pairs():
+            states = [each.state.get(param, {}) for each, param in zip(self.both, (ours, theirs), strict=True)]
+            torch.testing.assert_close(ours, theirs, rtol=1e-4, atol=1e-4)
+            torch.testing.assert_close(*states, rtol=1e-4, atol=1e-5, check_device=False)
+
+
+KINDS = FusedAdam, partial(torch.optim.AdamW, foreach=False)
+FORMATS = torch.preserve_format, torch.preserve_format, torch.contiguous_format
+
+
+def test_random_steps_saves_loads_and_changes_to_groups_match_adamw(device):
+    rarer = [Twins.add_group, Twins.edit_group, Twins.edit_group, Twins.move_steps, Twins.forget_a_state, Twins.reload]
+    for seed in range(12):
+        twins = Twins(draw := random.Random(seed), device)
+        for _ in range(24):
+            draw.choice([Twins.step, draw.choice(rarer)])(twins)
+            twins.check()
+
+
+def test_it_has_adamws_arguments_and_groups():
+    ours, theirs = (inspect.signature(kind).parameters.values() for kind in (FusedAdam, torch.optim.AdamW))
+    assert [(p.name, p.kind, p.default) for p in ours][:-1] == [(p.name, p.kind, p.default) for p in theirs]
+    params = parameters("cpu")
+    assert FusedAdam(params).state_dict() == torch.optim.AdamW(params).state_dict()
+
+
+@pytest.mark.parametrize("amsgrad", [False, True])
+@pytest.mark.parametrize(("adamw_mode", "weight_decay"), [(True, 0), (True, 0.1), (False, 0), (False, 0.1)])
+def test_values_that_are_not_finite_spread_as_in_torch(device, amsgrad, adamw_mode, weight_decay):
+    values = torch.tensor([0, 1, -1e25, torch.inf, -torch.inf, torch.nan], device=device)
+    start, grad = torch.cartesian_prod(values, values).repeat(30, 1).t().contiguous()
+    sides = copies([start, start])
+    settings = {"amsgrad": amsgrad, "weight_decay": weight_decay}
+    ours = FusedAdam(sides[:1], adamw_mode=adamw_mode, **settings)
+    theirs = (torch.optim.AdamW if adamw_mode else torch.optim.Adam)(sides[1:], **settings)
+    for gradient in (grad, torch.ones_like(grad)):
+        sides[0].grad = sides[1].grad = gradient
+        ours.step(), theirs.step()
+        torch.testing.assert_close(*sides, equal_nan=True)
+        torch.testing.assert_close(ours.state[sides[0]], theirs.state[sides[1]], equal_nan=True)
+
+
+def test_modes_that_are_set_later_take_effect_or_are_refused(device):
+    ours, theirs = copies(parameters(device, shapes=[(40,)]) * 2)
+    optimizers = FusedAdam([ours], 0.1, weight_decay=0.5), torch.optim.Adam([theirs], 0.1, weight_decay=0.5)
+    group = optimizers[0].param_groups[0]
+    group["adamw_mode"] = False
+    step_all(*optimizers)
+    group["amsgrad"] = optimizers[1].param_groups[0]["amsgrad"] = True
+    optimizers[1].state[theirs]["max_exp_avg_sq"] = torch.zeros_like(theirs)
     for _ in range(3):
-        step_all(first)
-    second = kinds[1](after := copies(before))
-    second.load_state_dict(copy.deepcopy(first.state_dict()))
-    for _ in range(3):
-        step_all(first, second)
-    torch.testing.assert_close(before, after)
-
-
-def test_the_state_is_two_float32_moments_that_survive_a_checkpoint(device):
-    first = FusedAdam(before := parameters(device, torch.float16, [(50,)]))
-    step_all(first)
-    second = FusedAdam(after := copies(before))
-    second.load_state_dict(first.state_dict())
-    assert set(second.state[after[0]]) == {"step", "exp_avg", "exp_avg_sq"}
-    torch.testing.assert_close(second.state[after[0]], first.state[before[0]], rtol=0, atol=0)
-    assert second.state[after[0]]["exp_avg_sq"].dtype == torch.float32
-
-
-def moment_lists(optimizer):
-    """How many tensors a step hands the op for each moment."""
-    seen = []
-
-    class Spy(TorchDispatchMode):
-        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-            if "adam_step" in op.name():
-                seen.extend(map(len, args[2:4]))
-            return op(*args, **kwargs or {})
-
-    with Spy():
-        optimizer.step()
-    return seen
-
-
-def test_small_moments_cross_as_blocks_also_after_a_checkpoint(device, monkeypatch):
-    monkeypatch.setattr(moments, "_BLOCK", 64)
-    ours = parameters(device, shapes=[(0,), (3,), (17,), (), (2, 50), (0,), (5,), (0,)])
-    theirs = copies(ours)
-    optimizers = FusedAdam(ours), torch.optim.AdamW(theirs)
-    for _ in range(2):
         step_all(*optimizers)
-        assert moment_lists(optimizers[0]) == [3, 3]
-        optimizers[1].step()
-        torch.testing.assert_close(ours, theirs)
-        torch.testing.assert_close(optimizers[0].state[ours[6]]["exp_avg"], optimizers[1].state[theirs[6]]["exp_avg"])
-        optimizers[0].load_state_dict(optimizers[0].state_dict())
+    for name, value in (("differentiable", True), ("bias_correction", False)):
+        group[name] = value
+        with pytest.raises(ValueError, match=f"does not support {name}={value}"):
+            optimizers[0].step()
+        group[name] = not value
+    torch.testing.assert_close(ours, theirs)
+
+
+def test_a_compiled_step_follows_a_schedule_and_a_scaler_skips_an_overflow(device):
+    ours, theirs = copies(parameters(device, shapes=[(40,)]) * 2)
+    optimizers = FusedAdam([ours]), torch.optim.AdamW([theirs])
+    torch.compiler.reset()
+    steps = torch.compile(lambda: optimizers[0].step(), backend="aot_eager"), optimizers[1].step
+    for param, optimizer, step in zip((ours, theirs), optimizers, steps, strict=True):
+        for lr in (0.1, 0.2, 0.3):
+            optimizer.param_groups[0]["lr"], param.grad = lr, param.detach().sin()
+            step()
+        scaler = torch.amp.GradScaler(device)
+        for factor in (torch.inf, 1):
+            optimizer.zero_grad()
+            scaler.scale(param.square().sum() * factor).backward()
+            scaler.step(optimizer), scaler.update()
+    torch.testing.assert_close(ours, theirs)
+    assert optimizers[0].state[ours]["step"] == 4
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("amsgrad", [False, True])
+def test_a_captured_step_counts_its_replays_and_follows_a_tensor_lr(amsgrad):
+    ours = parameters("cuda", shapes=[(7,)] * 70 + [(5, 1031)]) + parameters("cuda", torch.float64, [(9,)])
+    theirs, lr = copies(ours), torch.tensor(0.1, device="cuda")
+    fused = FusedAdam(ours, lr, amsgrad=amsgrad, capturable=True)
+    plain = torch.optim.AdamW(theirs, 0.1, amsgrad=amsgrad)
+    step_all(fused, plain)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        fused.step()
+    for _ in range(20):
+        for mine, other in zip(ours, theirs, strict=True):
+            other.grad.copy_(mine.grad.normal_())
+        plain.param_groups[0]["lr"] = lr.mul_(0.9).item()
+        graph.replay(), plain.step()
+    torch.testing.assert_close(ours, theirs, rtol=1e-4, atol=1e-4)
+    assert fused.state[ours[0]]["step"] == 21
+
+
+@pytest.mark.gpu
+def test_a_capture_that_would_replay_wrongly_is_refused():
+    params = parameters("cuda")
+    step_all(started := FusedAdam(params))
+    step_all(switched := FusedAdam(params))
+    switched.param_groups[0]["capturable"] = True
+    cases = (started, "capturable=True"), (FusedAdam(params, capturable=True), "one step"), (switched, "one step")
+    for optimizer, message in cases:
+        with torch.cuda.graph(torch.cuda.CUDAGraph()), pytest.raises(RuntimeError, match=message):
+            params[0].grad.mul_(1)  # torch warns of an empty graph
+            optimizer.step()
+
+
+def test_parameters_on_the_cpu_cannot_be_captured(monkeypatch):
+    monkeypatch.setattr(adam, "_is_capturing", lambda: True)
+    with pytest.raises(RuntimeError, match="keep it on the GPU"):
+        step_all(FusedAdam(parameters("cpu"), capturable=True))
 
 
 @pytest.mark.parametrize(
@@ -141,16 +262,14 @@ def test_a_users_change_to_the_state_takes_effect(device, change):
     torch.testing.assert_close(ours, theirs)
 
 
-def test_moments_that_are_moved_away_are_freed_and_a_pickle_goes_on(device):
+def test_steps_may_be_plain_numbers_or_moved_with_the_moments(device):
     optimizer = FusedAdam(ours := parameters(device))
     step_all(optimizer)
     twin = copy.deepcopy(optimizer)
-    block = StorageWeakRef(optimizer.state[ours[0]]["exp_avg"].untyped_storage())
-    for state in optimizer.state.values():
-        assert not block.expired()
-        state["exp_avg"].data = state["exp_avg"].clone()
-    assert block.expired()
-    step_all(optimizer, twin)
+    for convert in (int, lambda step: step.to(device), lambda step: step.double()):
+        for state in optimizer.state.values():
+            state["step"] = convert(state["step"])
+        step_all(optimizer, twin)
     torch.testing.assert_close(ours, twin.param_groups[0]["params"], rtol=0, atol=0)
 
 
@@ -159,7 +278,7 @@ def test_a_parameter_resized_without_its_moments_is_refused(device, size):
     optimizer = FusedAdam(ours := parameters(device, shapes=[(100,), (100,)]))
     step_all(optimizer)
     ours[0].data = torch.ones(size, device=device)
-    with pytest.raises(RuntimeError, match=r"(from its|than their) moments"):
+    with pytest.raises(RuntimeError, match=rf"has shape \[{size}\], and its exp_avg \[100\]"):
         step_all(optimizer)
     assert ours[0].eq(1).all()
 
@@ -188,21 +307,16 @@ def test_a_model_may_change_its_memory_format_while_it_trains(device):
         torch.testing.assert_close(model.weight, twin.weight)
 
 
-@pytest.mark.parametrize(
-    ("make", "grad", "message"),
-    [
-        (lambda x: x, lambda p: torch.ones_like(p).to_sparse(), "sparse gradients"),
-        (lambda x: x[::2], torch.ones_like, "gaps or overlaps"),
-        (lambda x: x.double(), torch.ones_like, "no kernel for float64"),
-    ],
-)
-def test_what_it_cannot_update_is_named_and_nothing_changes(device, make, grad, message):
-    good, bad = (torch.nn.Parameter(each(torch.ones(8, device=device))) for each in (torch.clone, make))
-    good.grad, bad.grad = torch.ones_like(good), grad(bad)
-    optimizer = FusedAdam([good, bad])
-    with pytest.raises(RuntimeError, match=message):
+@pytest.mark.parametrize("earlier", [0, 1])
+def test_a_sparse_gradient_is_named_and_nothing_changes(device, earlier):
+    optimizer = FusedAdam(params := parameters(device, shapes=[(8,), (8,)]))
+    for _ in range(earlier):
+        step_all(optimizer)
+    before = copies(params)
+    params[0].grad, params[1].grad = torch.ones_like(params[0]), torch.ones_like(params[1]).to_sparse()
+    with pytest.raises(RuntimeError, match="sparse"):
         optimizer.step()
-    assert good.tolist() == [1] * 8 and optimizer.state[good].get("step", 0) == 0
+    assert all(map(torch.equal, params, before)) and optimizer.state[params[0]]["step"] == earlier
 
 
 def test_a_step_allocates_nothing_and_runs_its_closure(device):
@@ -217,8 +331,12 @@ def test_a_step_allocates_nothing_and_runs_its_closure(device):
 
 def test_bad_settings_are_named():
     params = [torch.nn.Parameter(torch.ones(1))]
-    for settings in ({"lr": -1}, {"betas": (0.9, 1.0)}, {"eps": float("nan")}):
+    for settings in (
+        {"lr": -1},
+        {"betas": (0.9, 1.0)},
+        {"eps": float("nan")},
+        {"lr": torch.ones(2)},
+        {"differentiable": True},
+    ):
         with pytest.raises(ValueError, match=next(iter(settings))):
             FusedAdam(params, **settings)
-    with pytest.raises(ValueError, match="does not support amsgrad"):
-        FusedAdam(params).load_state_dict(torch.optim.AdamW(params, amsgrad=True).state_dict())

@@ -9,7 +9,7 @@ from op_builder import OpBuilderWarning
 from op_builder.ops import apply_token_bitmask_inplace
 from tests.support import REPO, require, run_python
 
-DTYPES = [torch.float32, torch.float16, torch.bfloat16]
+DTYPES = [torch.float32, torch.float16, torch.bfloat16, torch.float64]
 
 
 def make_mask(rows, words, pattern, device):
@@ -94,7 +94,7 @@ def test_an_index_out_of_range_writes_nothing(device, index):
 def test_bad_arguments_are_named(device):
     logits, mask = torch.zeros(2, 64, device=device), torch.zeros(2, 2, dtype=torch.int32, device=device)
     for args, keywords, message in [
-        ((logits.double(), mask), {}, "no kernel for float64"),
+        ((logits.long(), mask), {}, "no kernel for int64"),
         ((logits, mask.long()), {}, "bitmask is int64; expected int32"),
         ((logits[None], mask), {}, "1-D or 2-D"),
         ((logits[0, 0], mask), {}, "1-D or 2-D"),
@@ -105,6 +105,17 @@ def test_bad_arguments_are_named(device):
         with pytest.raises(RuntimeError, match=message):
             apply_token_bitmask_inplace(*args, **keywords)
     assert not logits.any()
+
+
+def test_it_takes_all_of_xgrammars_arguments(device):
+    logits, mask = torch.randn(3, 70, device=device), make_mask(4, 3, "random", device)
+    reference((expected := logits.clone())[1], mask[1], 65)
+    for backend in ("auto", "cpu", "cuda", "triton", "torch_compile", "torch_native"):
+        found = logits.clone()
+        apply_token_bitmask_inplace(logits=found, bitmask=mask, vocab_size=65, indices=[1], backend=backend)
+        assert torch.equal(found, expected)
+    with pytest.raises(ValueError, match="backend is 'gpu'; expected one of auto"):
+        apply_token_bitmask_inplace(logits, mask, backend="gpu")
 
 
 def test_gradients_and_compile(device):
@@ -152,10 +163,11 @@ def test_the_bundled_kernels_are_clean_under_compute_sanitizer():
             mask = torch.randint(-2**31, 2**31, (rows, -(-vocab // 32)), dtype=torch.int32, device="cuda")
             for indices in (None, torch.tensor([0, rows, -1])):
                 ops.apply_token_bitmask_inplace(torch.zeros(rows, vocab, dtype=dtype, device="cuda"), mask, indices=indices)
-        for shape in ((3, 1), (5, 1000), (3, 9001)):
+        for shape in ((3, 1), (5, 1000), (3, 9001), (300, 20_008)):
             x, weight = (torch.ones(size, dtype=dtype, device="cuda", requires_grad=True) for size in (shape, shape[1]))
             ops.rms_norm(x, weight).sum().backward()
             ops.FusedAdam([x, weight]).step()
+            ops.FusedAdam([x, weight], amsgrad=True, capturable=True).step()
     torch.cuda.synchronize()
     """
     run_python(code)
