@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import re
-import shlex
 import shutil
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -31,6 +30,12 @@ _CCACHE_MODES = ("CCACHE_DIRECT", "CCACHE_DEPEND", "CCACHE_NODISABLE")
 _PROBE_SECONDS = 60
 
 
+def _shown(command: Sequence[str]) -> str:
+    import shlex  # a hit does without it
+
+    return shlex.join(command)
+
+
 class Located(Record):
     command: tuple[str, ...]
     reason: str
@@ -49,7 +54,7 @@ class Compiler(Record):
     library_dirs: tuple[str, ...] = ()
 
     def __str__(self) -> str:
-        return f"{self.family} {self.version} ({shlex.join(self.command)})"
+        return f"{self.family} {self.version} ({_shown(self.command)})"
 
     @property
     def major(self) -> int:
@@ -61,8 +66,12 @@ def is_program(path: str) -> bool:
 
 
 def split_variable(variable: str) -> list[str]:
+    if not os.environ.get(variable):
+        return []
+    import shlex
+
     try:
-        return shlex.split(os.environ.get(variable, ""))
+        return shlex.split(os.environ[variable])
     except ValueError as error:
         raise OpBuilderError(f"{variable} is {os.environ[variable]!r}, which a shell would refuse: {error}.") from None
 
@@ -109,11 +118,11 @@ def ask(command: Sequence[str], *, without: Sequence[str] = (), folder: str | No
     try:
         status, printed = processes.run([*moved, *command], variables, _PROBE_SECONDS)
     except OSError as error:
-        raise Unavailable(f"`{shlex.join(command)}` did not run: {error}") from None
+        raise Unavailable(f"`{_shown(command)}` did not run: {error}") from None
     output = os.fsdecode(printed)
     if status:
         outcome = "did not run" if status in (126, 127) else f"failed with status {status}"
-        raise Unavailable(f"`{shlex.join(command)}` {outcome}:\n{output[-2000:].strip()}")
+        raise Unavailable(f"`{_shown(command)}` {outcome}:\n{output[-2000:].strip()}")
     return output
 
 

@@ -15,7 +15,7 @@ from op_builder.accelerator import host, runtime
 from op_builder.errors import RestartRequired, Unavailable
 from op_builder.plan import Plan
 from op_builder.record import Record
-from op_builder.store import pins
+from op_builder.store import cache
 from op_builder.store.manifest import Entry
 
 
@@ -139,7 +139,10 @@ def _dlopen(entry: Entry, dependencies: Sequence[str]) -> tuple[ctypes.CDLL, str
 def _open(entry: Entry, plan: Plan, dependencies: Sequence[str]) -> Library:
     _check_sanitizer(plan)
     _check_registrations(entry, plan)
-    pins.pin(entry.folder)
+    if cache.is_on_network(entry.folder):
+        from op_builder.store import pins
+
+        pins.pin(entry.folder)
     handle, path = _dlopen(entry, dependencies)
     return Library(entry, handle, _import(entry, plan, path) if entry.manifest.module else None, (*dependencies, path))
 
