@@ -36,7 +36,7 @@ def _made_with(builder: Builder) -> list[object]:
     own_hooks = {name: value for name, value in vars(builder).items() if name in Hooks._fields}
     for members in [own_hooks, *map(vars, classes)]:
         for name, value in members.items():
-            if name.startswith("__") or name in ("ROOT", "schemas"):
+            if name.startswith("__") or name in ("ROOT", "schemas", "_tuning"):
                 continue
             held = tuple(fingerprint.closure_of(value)) if isinstance(value, FunctionType) else value
             # A hook that runs on each call may be counting them in a list.

@@ -6,6 +6,7 @@ call holds the one that it started with, and no library is ever closed, so a swa
 
 from __future__ import annotations
 
+import inspect
 import itertools
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
@@ -18,6 +19,9 @@ from op_builder.live.dispatch import Dispatched
 from op_builder.loader import process, resolve
 from op_builder.record import Record
 from op_builder.spec import Hooks, Identity, Spec
+
+# What `inspect.signature` says of torch's own ops. It cannot read that from a gate.
+_ANY_ARGUMENTS = inspect.signature(lambda *args, **kwargs: None)
 
 
 class Provider(Record):
@@ -68,6 +72,7 @@ class Op:
         self._usual_calls = [results.returning_dtypes(signature, internals.usual_call(each)) for each in self._entries]
         for each in self._entries:
             internals.own_class(each)
+            each.__signature__ = _ANY_ARGUMENTS
 
     def default_device(self) -> str:
         """Where a call without tensors runs."""

@@ -2,6 +2,7 @@
 
 import contextlib
 import enum
+import inspect
 import itertools
 import random
 import runpy
@@ -304,6 +305,7 @@ def test_a_long_kernel_lets_other_threads_run(load, way):
 def test_it_is_still_torchs_own_kind_of_op(load, tmp_path):
     ops, _ = load()
     assert ops is getattr(torch.ops, ops.name) and isinstance(ops.times, torch._ops.OpOverloadPacket)
+    assert str(inspect.signature(ops.times)) == "(*args, **kwargs)"
     assert ops.times.default.name() == f"{ops.name}::times" and ops.times.overloads() == ["default"]
     (tmp_path / "scripted.py").write_text(f"import torch\ndef f(x):\n  return torch.ops.{ops.name}.times(x, 3.0)\n")
     assert torch.jit.script(runpy.run_path(tmp_path / "scripted.py")["f"])(torch.ones(2)).tolist() == [3, 3]
