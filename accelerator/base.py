@@ -47,6 +47,8 @@ class Accelerator:
     response_file_flag = "@"
     # What `dlink_args()` needs each device source to be compiled with.
     relocatable_flags: tuple[str, ...] = ()
+    # Whether it is always the link that makes the code for each target.
+    links_for_targets = False
 
     def __repr__(self) -> str:
         return f"<accelerator {self.name}>"

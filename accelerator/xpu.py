@@ -26,6 +26,7 @@ def _devices_in(targets: Targets) -> list[str]:
 
 class XPU(Accelerator):
     name = "xpu"
+    links_for_targets = True
     device_types = ("xpu", "cpu")
     device_suffixes = (".sycl", ".dp.cpp")
     target_variable = "TORCH_XPU_ARCH_LIST"

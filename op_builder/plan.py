@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterable, Mapping
+from types import MappingProxyType
 from typing import Literal
 
 from op_builder.accelerator.base import Targets
@@ -19,6 +20,19 @@ INCLUDE_FLAGS = ("-I", "-isystem", "-iquote", "-idirafter")
 FOLDER_FLAGS = (*INCLUDE_FLAGS, "-L")
 FILE_FLAGS = ("-include", "-imacros")
 LINK_INPUTS = (".a", ".o")
+
+
+class Package(Record):
+    """One that pip installs, as it is found here."""
+
+    name: str
+    include_dirs: tuple[str, ...]
+    # Their paths, by file name.
+    libraries: Mapping[str, str]
+
+    @property
+    def library_dirs(self) -> list[str]:
+        return sorted(set(map(os.path.dirname, self.libraries.values())))
 
 
 class Plan(Record):
@@ -50,6 +64,23 @@ class Plan(Record):
     environment: Mapping[str, tuple[str, ...]]
     targets: Targets
     target_origin: Origin
+    # By ref, for single sources: flags that follow the op's, and targets that replace the op's.
+    source_flags: Mapping[str, tuple[str, ...]] = MappingProxyType({})
+    source_targets: Mapping[str, Targets] = MappingProxyType({})
+    packages: tuple[Package, ...] = ()
+
+    @property
+    def compile_flags(self) -> list[str]:
+        """All that the author gives to any compiler."""
+        return [*self.cxx_flags, *self.device_flags, *(word for words in self.source_flags.values() for word in words)]
+
+    @property
+    def missing_packages(self) -> str | None:
+        """A sentence for a build or a load that has failed."""
+        names = [package.name for package in self.packages if not package.include_dirs and not package.libraries]
+        if not names:
+            return None
+        return f"No headers or libraries of {', '.join(names)} are installed. Run `pip install {' '.join(names)}`."
 
     def path(self, ref: str) -> str:
         """Where a file is. An absolute ref stands for itself, and a generated one is relative to the build."""

@@ -25,6 +25,14 @@ def test_one_op_of_each_kind(kind):
     assert run(f"{kind}_op/axpy.py") == ["[1.0, 3.0, 5.0]"]
 
 
+@needs_stable_abi
+@pytest.mark.parametrize(
+    "name", ["selection/above", "specialized/softmax", pytest.param("cublas/linear", marks=pytest.mark.gpu, id="gpu")]
+)
+def test_an_example_that_checks_itself(name):
+    assert run(f"{name}.py")[0].startswith("agrees with torch on")
+
+
 def test_the_demo():
     assert [(line[:4], line.partition("gave ")[2]) for line in run("demo.py")] == [
         (start, "[1.0, 3.0, 5.0]") for start in ("cold", "warm")

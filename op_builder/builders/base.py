@@ -123,6 +123,18 @@ class OpBuilder:
         """Libraries to link, without `-l`."""
         return []
 
+    def source_args(self) -> Mapping[str, Iterable[str]]:
+        """Further flags for single sources, after the op's own: `{"fast.cu": ["--use_fast_math"]}`."""
+        return {}
+
+    def source_targets(self) -> Mapping[str, str | Iterable[str]]:
+        """Targets for single sources, in place of the op's: `{"hopper.cu": "9.0a"}`. Call them only where they run."""
+        return {}
+
+    def pip_packages(self) -> Iterable[str]:
+        """pip packages to take headers and libraries from, at build and at load: `["nvidia-cublas"]`."""
+        return []
+
     def default_targets(self) -> str | Iterable[str]:
         """What a wheel holds, and what is built when no device is visible. For the CPU, the levels worth having."""
         return []

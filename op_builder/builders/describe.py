@@ -8,6 +8,7 @@ import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
+from functools import partial
 from typing import Any
 
 from op_builder import options
@@ -16,7 +17,7 @@ from op_builder.accelerator.base import Accelerator, Targets
 from op_builder.accelerator.targets import Origin
 from op_builder.builders import inputs
 from op_builder.errors import OpBuilderError
-from op_builder.plan import GENERATED, Kind, Plan
+from op_builder.plan import GENERATED, Kind, Package, Plan
 from op_builder.spec import define
 
 _HOST_SUFFIXES = (".cpp", ".cc", ".cxx", ".c++", ".C", ".c")
@@ -143,6 +144,20 @@ def _sources(builder: Builder, accelerator: Accelerator, refs: Iterable[str]) ->
     return sources
 
 
+def _packages(builder: Builder) -> tuple[Package, ...]:
+    names = [name.strip() for name in texts(builder, "pip_packages", builder.pip_packages())]
+    if not names:
+        return ()
+    if wrong := [name for name in names if not re.fullmatch(r"[\w.-]+", name, re.ASCII)]:
+        raise OpBuilderError(
+            f"pip_packages() of {title(builder)} has {wrong[0]!r}; expected a name such as nvidia-cublas. "
+            "Versions belong in your package's own requirements."
+        )
+    from op_builder.builders import packages  # few hits need it
+
+    return tuple(map(packages.find, names))
+
+
 def authors_targets(builder: Builder) -> Targets:
     return targets.parse(
         builder._accelerator(), builder.default_targets() or "", f"default_targets() of {title(builder)}"
@@ -215,8 +230,16 @@ def plan(builder: Builder, wanted: Targets, origin: Origin, defines: Any) -> Pla
         environment=inputs.environment(),
         targets=wanted,
         target_origin=origin,
+        packages=_packages(builder),
         folders={label: folder for folder, label in folders.labels.items()},
     )
-    all_flags = (*made.cxx_flags, *made.device_flags, *made.link_flags, *made.dlink_flags, *made.aot_flags)
+    source_args, source_targets = builder.source_args(), builder.source_targets()
+    if source_args or source_targets:
+        from op_builder.builders import single_sources  # few hits need it
+
+        parse = partial(flags, "source_args")
+        made = single_sources.added(made, folders.root, source_args, source_targets, title(builder), parse)
+        made = made._replace(folders={label: folder for folder, label in folders.labels.items()})
+    all_flags = (*made.compile_flags, *made.link_flags, *made.dlink_flags, *made.aot_flags)
     _single_lines(builder, [*made.sources, *made.folders.values(), *made.defines, *all_flags])
     return made

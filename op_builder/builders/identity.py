@@ -17,6 +17,8 @@ from op_builder.builders.describe import Builder
 from op_builder.spec import Hooks, Identity
 
 _FLAG_HOOKS = ("cxx_args", "nvcc_args", "hipcc_args", "sycl_args", "dlink_args", "extra_ldflags", "libraries_args")
+# These count only where they say something.
+_LATER_HOOKS = ("source_args", "source_targets", "pip_packages")
 
 
 def _module(builder: Builder) -> str:
@@ -48,6 +50,8 @@ def _made_with(builder: Builder) -> list[object]:
 def _asked(builder: Builder, hook: str) -> Any:
     try:
         said = getattr(builder, hook)()
+        if hook in _LATER_HOOKS and isinstance(said, Mapping):
+            said = [word for path, words in said.items() for word in (path, *describe.texts(builder, hook, words))]
         return describe.macros(builder, said) if hook == "defines" else describe.texts(builder, hook, said)
     except Exception:  # the load reports it, or a fallback covers for it
         return []
@@ -65,8 +69,11 @@ def of(builder: Builder) -> Identity:
         said: Mapping[str, list[str]] = {
             hook: _asked(builder, hook) for hook in ("defines", "sources", "include_paths", *_FLAG_HOOKS)
         }
+        further = [words for hook in _LATER_HOOKS if (words := _asked(builder, hook))]
     root = describe.root_of(builder)
-    builds = [[word.replace(f"{root}/", "").replace(sys.prefix, "") for word in words] for words in said.values()]
+    builds = [
+        [word.replace(f"{root}/", "").replace(sys.prefix, "") for word in words] for words in (*said.values(), *further)
+    ]
     file = getattr(sys.modules.get(type(builder).__module__), "__file__", None)
     place = os.path.relpath(root, os.path.dirname(os.path.abspath(file or "x"))) if type(builder).ROOT else None
     name, parameters = describe.name_of(builder), files.key_of(fingerprint.whole(sorted(builder._parameters().items())))

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 from functools import partial
 from typing import NamedTuple
 
+from op_builder import console
 from op_builder.accelerator import cpu, targets
 from op_builder.builders import describe, identity, specify
 from op_builder.builders.base import OpBuilder
@@ -31,6 +32,13 @@ def specs(builder: OpBuilder) -> list[Spec]:
     return [specify.spec(builder, (each, origin))._replace(takes_shipped=False, to_run=False) for each in binaries]
 
 
+def _binaries(builder: OpBuilder) -> list[Spec]:
+    found = [binary for spec in specs(builder) for binary in spec.binaries()]
+    if not found:
+        console.say(f"{describe.title(builder)} has specialize() and no specializations(), so none of it is prebuilt")
+    return found
+
+
 def source_files(builder: OpBuilder) -> list[str]:
     """Its sources and the headers that they include. This needs neither torch nor a compiler."""
     paths: set[str] = set()
@@ -42,7 +50,7 @@ def source_files(builder: OpBuilder) -> list[str]:
 
 def _portable(spec: Spec) -> Entry:
     plan = spec.plan
-    if cpu.is_native([*plan.cxx_flags, *plan.device_flags, *(w for ws in plan.environment.values() for w in ws)]):
+    if cpu.is_native([*plan.compile_flags, *(w for ws in plan.environment.values() for w in ws)]):
         raise OpBuilderError(
             f"{plan.name!r} is built with -march=native (in its flags, or in CFLAGS or CXXFLAGS), which ties it to "
             'this CPU. Drop the flag, and have default_targets() return ["baseline", "avx2", "avx512"].'
@@ -67,7 +75,7 @@ def with_dependencies(builders: Iterable[OpBuilder]) -> list[OpBuilder]:
 
 def build(builders: Sequence[OpBuilder]) -> list[Shipment]:
     """Tuned variants come second, since which tables apply follows from the default's manifest."""
-    defaults = [[binary for spec in specs(builder) for binary in spec.binaries()] for builder in builders]
+    defaults = [_binaries(builder) for builder in builders]
     own = _build_each(defaults)
     tuned: list[tuple[list[Spec], list[str]]] = [
         group[0].tuning.shipping(group, [entry.manifest for entry in entries])

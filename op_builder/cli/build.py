@@ -45,6 +45,29 @@ def _bundle(builders: Sequence[OpBuilder], output: str) -> dict[str, Any]:
     }
 
 
+def _lay_out(builders: Sequence[OpBuilder], root: str) -> dict[str, Any]:
+    from op_builder.builders import shipping
+    from op_builder.wheels import layout
+
+    if os.path.exists(root) and not os.path.isdir(root):
+        raise OpBuilderError(f"--into {root} is not a folder.")
+    builders, source_roots = shipping.with_dependencies(builders), {}
+    for builder in builders:
+        package, home = layout.package_of(builder), describe.home_of(builder) or os.getcwd()
+        parts = package.split(".") if package else []
+        source_roots[package.partition(".")[0]] = os.path.abspath(os.path.join(home, *(os.pardir for _ in parts)))
+        if parts and os.path.exists(os.path.join(root, "__init__.py")):
+            raise OpBuilderError(f"--into {root} is a package. Give the folder that {parts[0]} lies in.")
+    shipments = shipping.build(builders)
+    made = layout.Layout(
+        lambda package: os.path.join(source_roots[package.partition(".")[0]], *package.split(".")),
+        lambda package: os.path.join(os.path.abspath(root), *package.split(".")),
+    )
+    made.add(builders, shipments)
+    binaries = [f"{entry.manifest.name} {entry.label}" for shipment in shipments for entry in shipment.entries]
+    return {"binaries": binaries, "files": sorted(set(made.written))}
+
+
 def _editor_files(builders: Sequence[OpBuilder], arguments: argparse.Namespace) -> None:
     from op_builder.binding import schema, stub
     from op_builder.engines import database
@@ -60,7 +83,7 @@ def _editor_files(builders: Sequence[OpBuilder], arguments: argparse.Namespace) 
 
 
 def build(arguments: argparse.Namespace) -> None:
-    """Compile ops into the cache, or into a bundle for other machines."""
+    """Compile ops into the cache, or for other machines: into a bundle, or into their package."""
     from op_builder.builders import parallel
 
     builders = [shared.builder_named(name) for name in arguments.builders]
@@ -71,6 +94,10 @@ def build(arguments: argparse.Namespace) -> None:
             facts = _bundle(builders, arguments.output)
             size = shared.size(os.path.getsize(arguments.output))
             shared.show(arguments, facts, "\n".join([*facts["binaries"], f"wrote {arguments.output} ({size})"]))
+        elif arguments.into:
+            facts = _lay_out(builders, arguments.into)
+            summary = f"wrote {len(facts['files'])} files in {arguments.into}"
+            shared.show(arguments, facts, "\n".join([*facts["binaries"], summary]))
         else:
             paths = [str(path) for path in parallel.build_all(builders)]
             shared.show(arguments, paths, "\n".join(paths))
@@ -90,7 +117,9 @@ def add_to(commands: Any) -> None:
     for parser in (building, shared.command(commands, "explain", explain)):
         parser.add_argument("builders", nargs="+", metavar="BUILDER", help=shared.BUILDER_HELP)
         parser.add_argument("--targets", help="such as '8.0 9.0+PTX', 'gfx942' or 'baseline avx2'")
-    building.add_argument("--output", metavar="FILE", help="write a bundle, for `op-builder cache import`")
+    destination = building.add_mutually_exclusive_group()
+    destination.add_argument("--output", metavar="FILE", help="write a bundle, for `op-builder cache import`")
+    destination.add_argument("--into", metavar="FOLDER", help="put what a wheel needs in FOLDER/PACKAGE")
     building.add_argument(
         "--compile-commands", nargs="?", const="compile_commands.json", metavar="FILE", help="write a file for clangd"
     )

@@ -34,6 +34,11 @@ def system_needs(library: bytes) -> dict[str, str]:
     return found
 
 
+def needed_libraries(library: bytes) -> list[str]:
+    dynamic = [each for each in _sections(io.BytesIO(library)) if each["sh_type"] == "SHT_DYNAMIC"]
+    return [tag.needed for section in dynamic for tag in section.iter_tags("DT_NEEDED")]
+
+
 def without_unique_symbols(library: bytes) -> bytes:
     """gcc makes an inline variable unique in the process, so an edited op would get that of its earlier version.
 

@@ -29,6 +29,7 @@ _BINDING_REF = f"{GENERATED}/{BINDING}"
 _LIBRARY, _DEVICE_LINK, _TRACE = "library", "dlink.o", "link.trace"
 # The parts of a recipe that no object file depends on.
 _LINK_ONLY = ("sources", "generated", "link_flags")
+_BY_SOURCE = ("source_flags", "source_targets")
 _EMPTY_HEADER = "empty.h"
 
 
@@ -81,16 +82,19 @@ class _Build:
     def units(self) -> list[Unit]:
         plan, host_only = self.plan, "host_only" in self.plan.modes
         refs = [ref for ref in plan.sources if not (host_only and self.commands.is_device(ref))]
-        shared = self.toolchain_key, self.commands.targets, self.generated.get(SIGNATURES)
-        units = []
         if plan.schemas and not host_only:
             refs.append(_BINDING_REF)
+        # Of an inline function's copies the linker keeps the first, which must be one that runs wherever the op does.
+        refs.sort(key=lambda ref: ref in plan.source_targets)
+        shared = self.toolchain_key, self.commands.targets, self.generated.get(SIGNATURES)
+        units = []
         for number, ref in enumerate(refs):
             if ref == _BINDING_REF:
                 place = "objects", "binding", files.key_of(shared, plan.backend, plan.modes, self.generated[BINDING])
             else:
                 unrelated = *_LINK_ONLY, "cxx_flags" if self.commands.is_device(ref) else "device_flags"
                 recipe = {field: value for field, value in self.request.recipe.items() if field not in unrelated}
+                recipe |= {field: recipe[field].get(ref) for field in _BY_SOURCE if field in recipe}
                 key = files.key_of(shared, recipe, self.is_hipified, ref, self.snapshot.digest(ref))
                 place = "objects", plan.name, key
             stem = re.sub(r"[^\w.]", "_", os.path.basename(ref), flags=re.ASCII)[:80]
@@ -113,6 +117,7 @@ class _Build:
             unit.ref: precompiled.first_header(self.snapshot.text(unit.ref))
             for unit in units
             if not self.commands.is_device(unit.ref)
+            and unit.ref not in (*self.plan.source_flags, *self.plan.source_targets)
         }
         for name in filter(None, set(headers.values())):
             header = precompiled.Precompiled(name, self.commands, self.request, self.toolchain_key)
@@ -231,6 +236,8 @@ class _Build:
         plan, toolchain = self.plan, self.commands.toolchain
         needs: dict[str, Any] = dict(binary.system_needs(library))
         flags = [*self.commands.cxx_flags(), *plan.device_flags, *plan.environment.get("CFLAGS", ())]
+        # With targets of its own, a source is the author's to call only where it runs.
+        flags += [flag for ref, own in plan.source_flags.items() if ref not in plan.source_targets for flag in own]
         if features := cpu.features_needed(toolchain.host, [*toolchain.host.command[1:], *flags]):
             needs["cpu"] = features
         if toolchain.device:
@@ -250,6 +257,9 @@ class _Build:
         objects = [] if plan.kind == "kernel" else [self.path(unit.output) for unit in units]
         symbols = binary.symbol_names([self.path(_LIBRARY), *objects]) if objects else b""
         registers = binary.registrations(symbols)
+        optional = {"operators": binary.operators(library)} if "fragment" in registers else {}
+        if plan.packages:
+            optional["libraries"] = binary.needed_libraries(library)
         manifest = Manifest(
             name=plan.name,
             recipe=request.recipe,
@@ -263,7 +273,7 @@ class _Build:
             digest=files.sha256(library),
             module=binary.python_module(symbols, plan.module),
             registers=registers,
-            optional={"operators": binary.operators(library)} if "fragment" in registers else {},
+            optional=optional,
         )
         staged = Entry(self.path("entry"), manifest)
         took = ninja.seconds(self.workspace)
@@ -300,6 +310,8 @@ def run(request: Request, stamps: Stamps) -> Entry:
                 console.say(remark)
             return build.run()
         except Failed as failure:
+            if plan.missing_packages:
+                remarks.append(plan.missing_packages)
             raise diagnosis.explain(plan, failure, log, remarks) from None
         except FileNotFoundError as error:
             if os.path.isdir(workspace) and os.path.isdir(notes):

@@ -9,7 +9,7 @@ import shlex
 from collections.abc import Sequence
 
 from op_builder import files
-from op_builder.accelerator import backend, host, runtime
+from op_builder.accelerator import backend, cpu, host, runtime
 from op_builder.accelerator.base import Targets, Toolchain
 from op_builder.binding import generate
 from op_builder.engines.arguments import following
@@ -73,6 +73,14 @@ class Commands:
     def _torch_includes(self) -> list[str]:
         return [word for folder in self.torch.include_dirs for word in ("-isystem", folder)]
 
+    def _package_includes(self) -> list[str]:
+        """These follow the toolkit's. NVIDIA's packages share a folder, which may have another version's runtime."""
+        folders = dict.fromkeys(folder for package in self.plan.packages for folder in package.include_dirs)
+        return [word for folder in folders for word in ("-isystem", folder)]
+
+    def _package_library_dirs(self) -> list[str]:
+        return list(dict.fromkeys(folder for package in self.plan.packages for folder in package.library_dirs))
+
     def _isolation(self) -> list[str]:
         """Without these, a static in an inline function keeps the value from an op's earlier version."""
         flags = ["-fvisibility=hidden"] if self.plan.kind == "kernel" else []
@@ -92,11 +100,12 @@ class Commands:
         """Whatever the author or the user tells any compiler, with labels for the plan's own paths."""
         plan = self.plan
         variables = (*_COMPILE_VARIABLES, *_NVCC_VARIABLES) if self.toolchain.device else _COMPILE_VARIABLES
-        own = [*plan.portable(plan.cxx_flags), *plan.portable(plan.device_flags), *plan.aot_flags]
+        own = [*plan.portable(plan.compile_flags), *plan.aot_flags, *self._package_includes()]
         return [*self._in_compiler_variables(), *own, *(word for name in variables for word in self._variable(name))]
 
     def users_link_flags(self) -> list[str]:
         own = [*self.plan.portable(self.plan.link_flags), *self.plan.portable(self.plan.dlink_flags)]
+        own += [f"-L{folder}" for folder in self._package_library_dirs()]
         return [*self._in_compiler_variables(), *own, *self._variable("LDFLAGS")]
 
     def search_probes(self) -> list[list[str]]:
@@ -104,34 +113,47 @@ class Commands:
         probes = {}
         for ref in self.plan.sources:
             suffix = ".dp.cpp" if ref.endswith(".dp.cpp") else os.path.splitext(ref)[1]
-            if suffix not in probes and (self.toolchain.device or not self.is_device(ref)):
+            kind = suffix, self.plan.source_flags.get(ref)
+            if kind not in probes and (self.toolchain.device or not self.is_device(ref)):
                 empty = f"empty{suffix}"
                 files.write(os.path.join(self.workspace, empty), "")
                 verbose = self.accelerator.through(["-v"]) if self.is_device(ref) else ["-v"]
-                probes[suffix] = [*self.compiler(ref, "."), *verbose, "-M", empty, "-o", "empty.out"]
+                probes[kind] = [*self.compiler(ref, "."), *verbose, "-M", empty, "-o", "empty.out"]
         return list(probes.values())
 
-    def _host_base(self) -> list[str]:
-        return ["-fPIC", *self._isolation(), *self.accelerator.host_flags(self.toolchain, self.targets)]
+    def _host_base(self, ref: str = "") -> list[str]:
+        level = self.plan.source_targets.get(ref)
+        targets = level if level and self.accelerator is cpu.ACCELERATOR else self.targets
+        flags = ["-fPIC", *self._isolation(), *self.accelerator.host_flags(self.toolchain, targets)]
+        if level and self.accelerator is not cpu.ACCELERATOR:
+            flags += cpu.ACCELERATOR.host_flags(self.toolchain, level)
+        return flags
+
+    def _own_flags(self, ref: str) -> list[str]:
+        """The author's, for one source."""
+        plan = self.plan
+        return [*(plan.device_flags if self.is_device(ref) else plan.cxx_flags), *plan.source_flags.get(ref, ())]
 
     def _host_modes(self) -> list[str]:
         return [flag for mode in self.plan.modes for flag in host.MODE_FLAGS.get(mode, [])]
 
-    def cxx_flags(self) -> list[str]:
+    def cxx_flags(self, ref: str = "") -> list[str]:
         """All but the op's own name and folders, so that ops with equal flags can share a precompiled header."""
-        own = [*(f"-D{each}" for each in self.plan.defines), *self.plan.cxx_flags, *self._variable("CXXFLAGS")]
+        own = [*(f"-D{each}" for each in self.plan.defines), *self._own_flags(ref), *self._variable("CXXFLAGS")]
         defaults = _unless_given([*self.torch.host, "-O3"], own)
-        return [*defaults, *self._torch_includes(), *self._host_base(), *own, *self._host_modes()]
+        base = [*self._torch_includes(), *self._host_base(ref), *self._package_includes()]
+        return [*defaults, *base, *own, *self._host_modes()]
 
     def binding(self) -> list[str]:
         """None of the author's flags, so that one object serves each variant of an op."""
         flags = [*generate.BINDING_FLAGS, *self._host_base(), *self._variable("CXXFLAGS"), *self._host_modes()]
         return [*self.toolchain.host.command, *flags, "-I", GENERATED, "-I", HEADERS]
 
-    def _c(self) -> list[str]:
+    def _c(self, ref: str) -> list[str]:
         cc = host.locate_cc()
-        own = [flag for flag in self.plan.cxx_flags if "++" not in flag or flag.startswith("/")]
-        flags = ["-O3", *self._host_base(), *(f"-D{each}" for each in self.plan.defines), *own]
+        own = [flag for flag in self._own_flags(ref) if "++" not in flag or flag.startswith("/")]
+        defines = [f"-D{each}" for each in self.plan.defines]
+        flags = ["-O3", *self._host_base(ref), *self._package_includes(), *defines, *own]
         compiler = list(cc.command) if cc else [*self.toolchain.host.command, "-x", "c"]
         return [*compiler, *self.own_includes(), *flags, *self._variable("CFLAGS"), *self._host_modes()]
 
@@ -162,7 +184,8 @@ class Commands:
             return True
         assert self.toolchain.device
         name = define.partition("=")[0]
-        is_overridden = name in re.findall(r"-[DU] ?(\w+)", " ".join(self.plan.device_flags))
+        flags = [flag for ref in self.plan.sources if self.is_device(ref) for flag in self._own_flags(ref)]
+        is_overridden = name in re.findall(r"-[DU] ?(\w+)", " ".join(flags))
         return self.toolchain.device.family == "nvcc" and not _CONFIGURING.match(name) and not is_overridden
 
     def _device_defines(self) -> list[str]:
@@ -178,8 +201,8 @@ class Commands:
             flags += ["-include", f"{GENERATED}/op_builder_defines.h"]
         return flags
 
-    def _device(self, scratch: str) -> list[str]:
-        plan, accelerator, own = self.plan, self.accelerator, self.plan.device_flags
+    def _device(self, ref: str, scratch: str) -> list[str]:
+        plan, accelerator, own = self.plan, self.accelerator, self._own_flags(ref)
         assert self.toolchain.device
         # A device compiler that is a clang has no unique symbols, and no flag against them.
         isolation = [f for f in self._isolation() if "unique" not in f or self.toolchain.device.family == "nvcc"]
@@ -188,7 +211,8 @@ class Commands:
             *self.name_defines(),
             *_unless_given([*self.torch.device, "-O3"], own),
             *self._torch_includes(),
-            *accelerator.device_flags(self.toolchain, self.targets, own),
+            *accelerator.device_flags(self.toolchain, plan.source_targets.get(ref, self.targets), own),
+            *self._package_includes(),
             *accelerator.through(isolation),
             *(flag for flag in accelerator.relocatable_flags if plan.dlink_flags and flag not in own),
             *(plan.aot_flags if accelerator.is_ahead_of_time(self.targets) else ()),
@@ -202,10 +226,10 @@ class Commands:
     def compiler(self, ref: str, scratch: str) -> list[str]:
         """The compiler and its flags for one source. Intermediate files go in `scratch`."""
         if self.is_device(ref):
-            return self._device(scratch)
+            return self._device(ref, scratch)
         if self.is_c(ref):
-            return self._c()
-        return [*self.toolchain.host.command, *self.own_includes(), *self.name_defines(), *self.cxx_flags()]
+            return self._c(ref)
+        return [*self.toolchain.host.command, *self.own_includes(), *self.name_defines(), *self.cxx_flags(ref)]
 
     def device_source(self, path: str) -> str:
         """The source itself, or a plainly named file that includes it."""
@@ -235,9 +259,9 @@ class Commands:
         return self.shortened([*command, *objects, "-o", output], programs, output, flag)
 
     def _versioned(self, flag: str) -> str:
-        """pip's toolkits have libcublas.so.13, and no libcublas.so."""
+        """pip's packages have libcublas.so.13, and no libcublas.so."""
         if flag.startswith("-l"):
-            for folder in self.toolchain.library_dirs:
+            for folder in (*self.toolchain.library_dirs, *self._package_library_dirs()):
                 found = sorted(glob.glob(glob.escape(os.path.join(folder, f"lib{flag[2:]}.so")) + "*"))
                 if found:
                     return flag if found[0].endswith(".so") else f"-l:{os.path.basename(found[0])}"
@@ -251,18 +275,16 @@ class Commands:
         is_checked = plan.kind == "kernel" and not {"has_depends", "asan"} & set(plan.modes)
         aot = plan.aot_flags if accelerator.is_ahead_of_time(self.targets) else ()
         linker = accelerator.linker(toolchain, self.targets, [*plan.dlink_flags, *aot])
+        single = [flag for ref, flags in plan.source_flags.items() if not self.is_device(ref) for flag in flags]
+        compiled_with = [*plan.cxx_flags, *single, *self._variable("CXXFLAGS"), *self._host_modes()]
         flags = [
             *(host.run_path([runtime.torch_folder("lib")]) if "standalone" in plan.modes else ["-shared"]),
             *(["-Wl,-z,defs"] if is_checked else []),
-            *(
-                f
-                for f in [*plan.cxx_flags, *self._variable("CXXFLAGS"), *self._host_modes()]
-                if f.startswith(_ALSO_LINKED)
-            ),
+            *(flag for flag in compiled_with if flag.startswith(_ALSO_LINKED)),
             *objects,
             *plan.link_flags,
             *self._variable("LDFLAGS"),
-            *(f"-L{folder}" for folder in toolchain.library_dirs),
+            *(f"-L{folder}" for folder in (*toolchain.library_dirs, *self._package_library_dirs())),
             *self.torch.link,
             *accelerator.runtime_libraries(toolchain, plan.kind == "aten", bool(plan.dlink_flags)),
         ]

@@ -31,6 +31,13 @@ def commands(plan: Plan, found: Toolchain, supervisor: Supervisor) -> Commands:
     possible = plan.targets
     if "host_only" not in plan.modes:
         possible = targets.within_reach(backend(plan.backend), found, plan.targets, plan.target_origin)
+        for ref, own in plan.source_targets.items():
+            is_device = ref.endswith(backend(plan.backend).device_suffixes)
+            if lacking := backend(plan.backend).unsupported(found, own) if is_device else ():
+                raise Unavailable(
+                    f"{found.device} cannot build {plan.path(ref)} for {', '.join(lacking)}, a target of that source's "
+                    "own. Use a toolkit that can, or leave the source out."
+                )
     torch = torch_flags.for_plan(plan, found, supervisor)
     if is_free_threaded():  # it has no limited API, and Python.h refuses the macro
         host_flags, device_flags = (

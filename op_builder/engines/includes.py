@@ -39,7 +39,7 @@ class Scanner:
     def __init__(self, snapshot: Snapshot, folders: Sequence[str], ownership: Ownership, flags: Iterable[str]) -> None:
         self._snapshot, self._plan, self._ownership = snapshot, snapshot.plan, ownership
         self._folders = [*folders, GENERATED, OURS]
-        forced = following([*self._plan.cxx_flags, *self._plan.device_flags], FILE_FLAGS)
+        forced = following(self._plan.compile_flags, FILE_FLAGS)
         self._forced = [self._plan.ref(path) for path in forced if path.startswith("/")]
         values = (flag.partition("=")[2] for flag in flags)
         self._in_flags = [value[1:-1] for value in values if re.fullmatch(r'".+"|<.+>', value)]
@@ -114,6 +114,6 @@ def own_files(request: Request) -> Inputs:
     This needs neither torch nor a compiler.
     """
     plan = request.plan
-    flags = [*plan.defines, *plan.cxx_flags, *plan.device_flags]
+    flags = [*plan.defines, *plan.compile_flags]
     scanner = Scanner(Snapshot(request, {}), search_path.labels(plan), Ownership((), ()), flags)
     return {ref: digest for source in plan.sources for ref, digest in scanner.scan([source]).items()}

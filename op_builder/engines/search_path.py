@@ -24,7 +24,7 @@ _OPAQUE_VARIABLES = ("CCC_OVERRIDE_OPTIONS", "ICPXCFG", "INCLUDES", "SYSTEM_INCL
 def labels(plan: Plan) -> list[str]:
     """The include folders of a plan's own."""
     by_folder = {folder: label for label, folder in plan.folders.items()}
-    searched = [*plan.include_dirs, *following([*plan.cxx_flags, *plan.device_flags], INCLUDE_FLAGS)]
+    searched = [*plan.include_dirs, *following(plan.compile_flags, INCLUDE_FLAGS)]
     return list(dict.fromkeys(by_folder[folder] for folder in searched))
 
 

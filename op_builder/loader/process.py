@@ -136,6 +136,15 @@ def _dlopen(entry: Entry, dependencies: Sequence[str]) -> tuple[ctypes.CDLL, str
         raise NotOpened(str(error)) from None
 
 
+def _open_packages(entry: Entry, plan: Plan) -> None:
+    from op_builder.loader import libraries  # few hits need it
+
+    try:
+        libraries.open_for(entry.manifest, plan)
+    except OSError as error:
+        raise NotOpened(str(error)) from None
+
+
 def _open(entry: Entry, plan: Plan, dependencies: Sequence[str]) -> Library:
     _check_sanitizer(plan)
     _check_registrations(entry, plan)
@@ -143,6 +152,8 @@ def _open(entry: Entry, plan: Plan, dependencies: Sequence[str]) -> Library:
         from op_builder.store import pins
 
         pins.pin(entry.folder)
+    if plan.packages:
+        _open_packages(entry, plan)
     handle, path = _dlopen(entry, dependencies)
     return Library(entry, handle, _import(entry, plan, path) if entry.manifest.module else None, (*dependencies, path))
 

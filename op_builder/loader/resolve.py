@@ -97,10 +97,12 @@ def library(spec: Spec, shares_symbols: bool = False) -> Library | None:
         try:
             loaded = process.open_library(chosen, plan, is_shipped, shares_symbols, depends)
         except process.NotOpened as error:
+            missing = f"\n{plan.missing_packages}" if plan.missing_packages else ""
             if is_shipped:
-                failed[chosen.manifest.digest] = f"does not load: {error}"
+                failed[chosen.manifest.digest] = f"does not load: {error}{missing}"
             elif os.path.exists(chosen.library):  # else it was pruned a moment ago, and is built again
-                raise Unavailable(f"{plan.name!r} was built, but does not load: {error}{error.advice}") from None
+                advice = missing or error.advice
+                raise Unavailable(f"{plan.name!r} was built, but does not load: {error}{advice}") from None
         else:
             _note_use(spec, chosen)
             return loaded

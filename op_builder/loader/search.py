@@ -94,6 +94,10 @@ def verdicts(spec: Spec, request: Request, failed: Mapping[str, str]) -> Iterato
             return "is for another backend"
         is_alike = built.recipe == request.recipe or tuple(built.wanted) not in spec.others
         asked = request if is_alike else request_for(tuple(built.wanted))
+        if built.recipe != asked.recipe:
+            from op_builder.store import header_folders  # few hits need it
+
+            built = header_folders.as_listed(built, asked)
         return failed.get(built.digest) or refusal(spec, asked, built, shipped=True)
 
     if spec.to_run:

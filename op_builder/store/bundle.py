@@ -92,6 +92,7 @@ def install(path: str) -> tuple[list[Entry], dict[str, str]]:
             staged = [manifest.read(entry) for op in ops for entry in files.children(op)]
             for entry in staged:
                 manifest.verify(entry)
+                os.chmod(entry.library, 0o755)  # it may be a program
         except Damaged as reason:
             raise OpBuilderError(f"the bundle {path} was refused: {reason}. Nothing was installed.") from None
         except (lzma.LZMAError, tarfile.TarError, EOFError, ValueError) as error:

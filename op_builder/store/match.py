@@ -42,7 +42,7 @@ def _binds_shipped(ref: str, request: Request) -> bool:
     """A shipped binary is held to the author's files: those with a label, and those that the flags name."""
     if ref.startswith("/"):
         plan = request.plan
-        return any(ref in flag for flag in (*plan.defines, *plan.cxx_flags, *plan.device_flags, *plan.link_flags))
+        return any(ref in flag for flag in (*plan.defines, *plan.compile_flags, *plan.link_flags))
     return not ref.startswith(f"{OURS}/") and not is_secondary(ref) and not members_of(ref)
 
 

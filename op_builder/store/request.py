@@ -46,6 +46,9 @@ def recipe(plan: Plan) -> dict[str, Any]:
         "aot_flags": list(plan.aot_flags),
         "schemas": list(plan.schemas),
         "modes": list(plan.modes),
+        "source_flags": {ref: plan.portable(flags) for ref, flags in plan.source_flags.items()},
+        "source_targets": {ref: list(targets) for ref, targets in plan.source_targets.items()},
+        "packages": [package.name for package in plan.packages],
     }
     return {name: value for name, value in fields.items() if value}
 
@@ -145,6 +148,8 @@ class Request:
         found["op-builder's revision"] = REVISION
         if plan.kind == "aten":
             found["torch"] = runtime.torch_version()
+        for package in plan.packages:  # their files are inputs under these paths
+            found[f"package {package.name}"] = [*package.include_dirs, *package.libraries.values()]
         if "debug" in plan.modes:  # a debugger needs the sources where the binary says they are
             found["folders"] = sorted(plan.folders.values())
         return found

@@ -4,22 +4,20 @@ from __future__ import annotations
 
 import importlib.util
 import os
-import shutil
-import sys
 from collections.abc import Sequence
 from typing import Any
 
 from setuptools.command.build_ext import build_ext
 from setuptools.errors import CompileError as SetupError
 
-from op_builder import console, files, options
+from op_builder import console, options
 from op_builder.builders import describe, parallel, shipping
 from op_builder.builders.base import OpBuilder
 from op_builder.builders.extension import OpExtension
 from op_builder.errors import OpBuilderError
-from op_builder.store import cache, manifest
-from op_builder.tuning.tables import SHIPPED
-from op_builder.wheels import shim
+from op_builder.store import manifest
+from op_builder.store.request import is_free_threaded
+from op_builder.wheels.layout import Layout
 
 _WITHOUT_ISOLATION = "Install torch and op-builder first, then run `pip install --no-build-isolation .`"
 
@@ -27,20 +25,6 @@ _WITHOUT_ISOLATION = "Install torch and op-builder first, then run `pip install 
 def is_requested(builder: OpBuilder, default: bool = True) -> bool:
     wanted = options._variable_switch("OP_BUILDER_BUILD_OPS", default)
     return options._variable_switch(builder.BUILD_VAR, wanted) if builder.BUILD_VAR else wanted
-
-
-def _package(builder: OpBuilder) -> str:
-    if "." in (absolute := builder.absolute_name() or ""):
-        return absolute.rpartition(".")[0]
-    if type(builder).__module__ == "__main__" and not absolute:
-        raise OpBuilderError(
-            f"{type(builder).__name__} is defined in setup.py, where no installed code can reach it. Move it into the "
-            "package, or give it an absolute_name()."
-        )
-    package = getattr(sys.modules.get(type(builder).__module__), "__package__", None) or ""
-    if package and absolute:
-        raise OpBuilderError(f"the absolute_name() {absolute} is outside the package. Use {package}.{absolute}.")
-    return package
 
 
 def _check_torch(builders: Sequence[OpBuilder]) -> None:
@@ -87,16 +71,6 @@ class BuildExtension(build_ext):
     def _folder(self, package: str) -> str:
         return self._source_folder(package) if self.inplace else os.path.join(self.build_lib, *package.split("."))
 
-    def _copy(self, source: str, destination: str) -> None:
-        os.makedirs(os.path.dirname(destination), exist_ok=True)
-        if not (os.path.exists(destination) and os.path.samefile(source, destination)):
-            shutil.copy(source, destination)
-        self._note_output(destination)
-
-    def _note_output(self, path: str) -> None:
-        if not self.inplace:
-            self._written.append(path)
-
     def _run_ops(self) -> None:
         requested = [builder for builder in self._ops if is_requested(builder)]
         _check_torch(requested)
@@ -106,37 +80,10 @@ class BuildExtension(build_ext):
             shipments = []
         else:
             shipments = shipping.build(requested)
-        for builder in self._ops:
-            shutil.rmtree(os.path.join(self._folder(_package(builder)), cache.PREBUILT_FOLDER), ignore_errors=True)
-            self._add_sources(builder)
-        for builder, entries, tables in shipments:
-            folder, name = self._folder(_package(builder)), describe.name_of(builder)
-            for entry in entries:
-                for source in (os.path.join(entry.folder, manifest.MANIFEST), entry.library):
-                    self._copy(source, os.path.join(folder, cache.PREBUILT_FOLDER, name, *source.split("/")[-2:]))
-            for table in tables:
-                self._copy(table, os.path.join(folder, SHIPPED, name, os.path.basename(table)))
+        layout = Layout(self._source_folder, self._folder)
+        layout.add(self._ops, shipments)
+        self._written = [] if self.inplace else layout.written
         self._tag([entry.manifest for shipment in shipments for entry in shipment.entries])
-
-    def _add_sources(self, builder: OpBuilder) -> None:
-        """So that a machine that no variant fits can compile, and an import by `absolute_name()` works."""
-        package = _package(builder)
-        top = package.partition(".")[0]
-        inside = [os.path.relpath(path, self._source_folder(top)) for path in shipping.source_files(builder)]
-        for path in inside:
-            if not path.startswith(os.pardir):
-                self._copy(os.path.join(self._source_folder(top), path), os.path.join(self._folder(top), path))
-        if not self.inplace and all(path.startswith(os.pardir) for path in inside) and inside:
-            console.say(
-                f"the sources of {describe.name_of(builder)!r} lie outside {top}, so the wheel cannot compile them"
-            )
-        if (absolute := builder.absolute_name()) and describe.kind_of(builder) != "kernel":
-            home = absolute.rpartition(".")[0]
-            path = os.path.join(self._folder(home), absolute.rpartition(".")[2] + ".py")
-            if os.path.exists(path) and not files.read(path).startswith(shim.HEADER.encode()):
-                raise OpBuilderError(f"the absolute_name() {absolute} is taken by {path}. Choose another.")
-            files.write(path, shim.text(builder, self._source_folder(home)))
-            self._note_output(path)
 
     def _tag(self, built: Sequence[manifest.Manifest]) -> None:
         """Name in the wheel's tag only what its binaries are tied to."""
@@ -146,6 +93,7 @@ class BuildExtension(build_ext):
         if not built:
             wheel.root_is_pure, self.distribution.ext_modules = True, []
             return
-        is_limited = any("limited_api" in each.recipe.get("modes", ()) for each in built)
+        # Free-threaded Python has no limited API. There, such an op is tied to its Python, which its `abi` says.
+        is_limited = not is_free_threaded() and any("limited_api" in each.recipe.get("modes", ()) for each in built)
         tag = (*(("cp310", "abi3") if is_limited else ("py3", "none")), wheel.get_tag()[2])
         wheel.get_tag = lambda: tag

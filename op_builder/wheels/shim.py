@@ -27,6 +27,9 @@ def _hooks(plan: Plan, folder: str) -> dict[str, object]:
     def flags(words: Sequence[str]) -> list[str]:
         return [word if word == label else near(word) for word, label in zip(words, plan.portable(words), strict=True)]
 
+    def source(ref: str) -> str:
+        return ref.removeprefix(f"{GENERATED}/") if ref.startswith(GENERATED) else near(plan.path(ref))
+
     device = flags(plan.device_flags)
     hooks = {
         "sources": [near(plan.path(ref)) for ref in plan.sources if not ref.startswith(GENERATED)],
@@ -37,6 +40,9 @@ def _hooks(plan: Plan, folder: str) -> dict[str, object]:
         **dict.fromkeys(("nvcc_args", "hipcc_args", "sycl_args"), device),
         "extra_ldflags": flags(plan.link_flags),
         "dlink_args": flags(plan.dlink_flags),
+        "source_args": {source(ref): flags(words) for ref, words in plan.source_flags.items()},
+        "source_targets": {source(ref): list(own) for ref, own in plan.source_targets.items()},
+        "pip_packages": [package.name for package in plan.packages],
     }
     return {**{name: value for name, value in hooks.items() if value}, "fixed_aotflags": list(plan.aot_flags)}
 

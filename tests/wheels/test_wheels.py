@@ -210,3 +210,13 @@ def test_an_editable_install_notices_edits(distributions, environment, tmp_path)
     assert made.run(VALUE, OP_BUILDER_JIT="0").stdout == "11\n"
     project.edit_header(20)
     assert made.run(VALUE).stdout == "21\n"
+
+
+def test_free_threaded_python_has_no_limited_api_so_its_wheel_is_not_abi3(installed, tmp_path):
+    aten_package(tmp_path / "source", limited=True)
+    setup = tmp_path / "source/setup.py"
+    setup.write_text(
+        "from op_builder.store import request\nrequest.is_free_threaded = lambda: True\n" + setup.read_text()
+    )
+    wheel, _ = build_wheel(installed, tmp_path / "source", tmp_path / "out", OP_BUILDER_TARGETS="baseline")
+    assert "-cp3{0}-cp3{0}-".format(sys.version_info[1]) in wheel.name
