@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from op_builder.accelerator import cpu
+from op_builder.cli import main
 from op_builder.tuning import log
 from tests.support import needs_stable_abi, run_python
 
@@ -41,3 +42,35 @@ def test_a_log_of_format_1():
     found = log.read(str(HERE / "1/log.csv"))
     assert found.metadata == json.loads((HERE / "1/log.csv").read_text().splitlines()[0])
     assert (len(found.rows), found.rows[1]) == (24, ({"size": 10}, "MARK=2", 1))
+
+
+# The first set has a stored winner, and the second none.
+CALLS_2 = f"""
+import ctypes, torch, sample_2
+sample_2.Sample()._accelerator().hardware = lambda device: {HARDWARE}
+ops, plain = sample_2.Sample().load(), sample_2.Plain()
+floats, integers = torch.zeros(4), torch.zeros(3, dtype=torch.int64)
+def show():
+    print(ops.marks(floats).tolist(), ops.marks(integers, True).tolist(), ops.filled(floats).tolist(), end=" ")
+    print(ops.measure(integers, "four")[0] is integers, integers.tolist(), plain.load().number())
+show()
+with torch.overrides.BaseTorchFunctionMode():  # through the dispatcher
+    show()
+print(list((ctypes.c_char_p * 5).in_dll(ctypes.CDLL(str(plain.build())), "op_builder_ops_2")))
+print(sample_2.Sample().explain())
+"""
+
+
+@pytest.mark.parametrize("origin", ["prebuilt", "bundle"])
+def test_a_wheel_and_a_bundle_whose_binaries_have_protocol_2(origin, tmp_path):
+    if origin == "prebuilt":
+        shutil.unpack_archive(HERE / "2/sample-2-py3-none-linux_x86_64.whl", tmp_path, "zip")
+    else:
+        shutil.copy(HERE / "sample_2.py", tmp_path)
+        assert not main(["cache", "import", f"{HERE}/2/bundle.tar.xz"])
+    shown = run_python(CALLS_2, cwd=tmp_path, OP_BUILDER_JIT=0).stdout
+    assert shown.splitlines()[:3] == [
+        *["[12.0, 12.0, 12.0, 12.0] [2, 2, 2] [4.0] True [4, 0, 0] 7"] * 2,
+        "[b'number(SymInt more=1) -> SymInt', b'number', b'0', b'', None]",
+    ]
+    assert f"comes from {origin}" in shown and "served by stored winner" in shown
