@@ -1,5 +1,6 @@
 """The examples of what kernel libraries need, against torch. On a machine without a GPU, the CUDA ones are compiled."""
 
+import gc
 import math
 from importlib import import_module
 from pathlib import Path
@@ -39,6 +40,7 @@ def test_the_selection(example, device):
         assert_close(traced(x), x[x > 1.0] * 2)
     if device == "cuda":
         torch.cuda.synchronize()
+        gc.collect()
         before = torch.cuda.memory_allocated()
         with torch.cuda.stream(torch.cuda.Stream()):
             assert_close(above(x * 2, 1.0), (x * 2 > 1.0).nonzero().flatten())
