@@ -146,7 +146,12 @@ class Commands:
 
     def binding(self) -> list[str]:
         """None of the author's flags, so that one object serves each variant of an op."""
-        flags = [*generate.BINDING_FLAGS, *self._host_base(), *self._variable("CXXFLAGS"), *self._host_modes()]
+        flags = [
+            *generate.binding_flags(self.plan),
+            *self._host_base(),
+            *self._variable("CXXFLAGS"),
+            *self._host_modes(),
+        ]
         return [*self.toolchain.host.command, *flags, "-I", GENERATED, "-I", HEADERS]
 
     def _c(self, ref: str) -> list[str]:
