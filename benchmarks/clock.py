@@ -37,7 +37,7 @@ def microseconds(device: str, rounds: int, **contenders: Work) -> dict[str, floa
 def kernel_microseconds(work: Work) -> float:
     """The time that a call's kernels take on the GPU, by the profiler, without the gaps between them."""
     work()
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA], acc_events=True) as profile:
         for _ in range(10):
             work()
         torch.cuda.synchronize()
