@@ -4,8 +4,12 @@
 namespace {
 
 constexpr int kThreads = 256, kWidth = 4, kChunk = kThreads * kWidth;
-// As many as fit in the 4 KB of a kernel's arguments.
-constexpr int kCapacity = 59;
+// A kernel's arguments have 4 KB. Every GPU and driver of CUDA 13 takes more, which saves launches.
+#if __CUDACC_VER_MAJOR__ >= 13
+constexpr int kCapacity = 236, kMostBytes = 16384;
+#else
+constexpr int kCapacity = 59, kMostBytes = 4096;
+#endif
 
 template <class T>
 __global__ void __launch_bounds__(kThreads) update(const adam::Batch<T, kCapacity> batch) {
@@ -45,7 +49,7 @@ bool adam_step(adam::Tensors params, adam::Tensors grads, adam::Tensors means, a
   const adam::Step step{params,       grads,     means,   squares,   largest, host_steps,
                         device_steps, in_memory, numbers, decoupled, maximize};
   return step.run<kCapacity, kChunk>([&](const auto& batch) {
-    static_assert(sizeof batch <= 4096);
+    static_assert(sizeof batch <= kMostBytes);
     update<<<batch.chunks(), kThreads, 0, op_builder::stream(params[0])>>>(batch);
   });
 }

@@ -50,6 +50,8 @@ class AdamSYCL(_Adam, OnSYCL):
 
 _ops = register(AdamCPU(), AdamGPU(), AdamSYCL())
 
+# Parameters in one call, which fill a GPU's launches. So few stay in the CPU's cache from one pass to the next.
+_BATCH = 236
 # Parameters, gradients, steps, and each of the three moments.
 Lists = list[list[torch.Tensor]]
 
@@ -83,13 +85,13 @@ def _run_torch(group: Group, lists: Lists) -> None:
 
 
 def _usual_lists(group: Group, params: list[Any], grads: list[Any], states: list[State]) -> Lists | None:
-    """If all are plain tensors of one device, with their state. With thousands of them, each pass here counts."""
+    """None unless each state is complete, and has its step in the right place."""
     try:
         found = [list(map(itemgetter(name), states)) for name in ("step", *adam_state.moments_of(group))]
-        devices, step_devices = (set(map(torch.Tensor.get_device, each)) for each in (params, found[0]))
+        step_devices = set(map(torch.Tensor.get_device, found[0]))
     except (KeyError, TypeError):  # there is no state yet, or a step is a plain number
         return None
-    if len(devices) > 1 or step_devices != (devices if group["capturable"] else {-1}):
+    if step_devices != {params[0].get_device() if group["capturable"] else -1}:
         return None
     return [params, grads, *found] if group["amsgrad"] else [params, grads, *found, []]
 
@@ -110,9 +112,9 @@ def _dense(param: torch.Tensor) -> torch.Tensor:
 
 
 def _update_any(group: Group, params: list[Any], states: list[State]) -> None:
-    """Starts or converts the state, sorts the tensors by device, and gives torch the dtypes that have no kernel."""
+    """Starts or converts the state, takes each DTensor's shard, and gives torch the dtypes that have no kernel."""
     stand_ins, is_capturing = list(map(_dense, params)), _is_capturing()
-    by_kind: dict[tuple[torch.device, bool], Lists] = defaultdict(lambda: [[] for _ in range(6)])
+    by_kind: dict[bool, Lists] = defaultdict(lambda: [[] for _ in range(6)])
     for param, dense, state in zip(params, stand_ins, states, strict=True):
         if param.grad.layout != torch.strided:
             raise RuntimeError("FusedAdam does not take sparse gradients. Use torch.optim.SparseAdam for those.")
@@ -124,9 +126,9 @@ def _update_any(group: Group, params: list[Any], states: list[State]) -> None:
         local = _shard(param, dense)
         grad = adam_state.laid_out_like(local, _shard(param, param.grad), param.dtype, "gradient")
         row = local, grad, state["step"], *(_shard(param, state[name]) for name in adam_state.moments_of(group))
-        for tensors, tensor in zip(by_kind[param.device, param.dtype in adam_state.KERNEL_DTYPES], row, strict=False):
+        for tensors, tensor in zip(by_kind[param.dtype in adam_state.KERNEL_DTYPES], row, strict=False):
             tensors.append(tensor)
-    for (_, has_kernel), lists in by_kind.items():
+    for has_kernel, lists in by_kind.items():
         if not has_kernel:
             _run_torch(group, lists)
         elif not _run_kernel(group, lists):
@@ -216,14 +218,22 @@ class FusedAdam(torch.optim.Optimizer):
             if is_capturing and (not group["capturable"] or any(param.is_cpu for param in group["params"])):
                 raise RuntimeError("to capture FusedAdam in a graph, pass capturable=True and keep it on the GPU.")
         for group in self.param_groups:
-            params, grads = group["params"], list(map(attrgetter("grad"), group["params"]))
-            kinds = set(map(type, grads))
-            if NoneType in kinds:
-                params = [param for param, grad in zip(params, grads, strict=True) if grad is not None]
-                grads = [grad for grad in grads if grad is not None]
-            if not params:
-                continue
-            states = list(map(self.state.__getitem__, params))
-            lists = _usual_lists(group, params, grads, states) if kinds <= {torch.Tensor, NoneType} else None
-            if not lists or not _run_kernel(group, lists):
-                _update_any(group, params, states)
+            for first in range(0, len(group["params"]), _BATCH):
+                self._update(group, group["params"][first : first + _BATCH])
+
+    def _update(self, group: Group, params: list[torch.Tensor]) -> None:
+        """With thousands of small tensors, each pass over them here is a good part of a step."""
+        grads = list(map(attrgetter("grad"), params))
+        kinds = set(map(type, grads))
+        if NoneType in kinds:
+            params = [param for param, grad in zip(params, grads, strict=True) if grad is not None]
+            grads = [grad for grad in grads if grad is not None]
+        devices = set(map(torch.Tensor.get_device, params))
+        if len(devices) != 1:
+            for device in devices:
+                self._update(group, [param for param in params if param.get_device() == device])
+            return
+        states = list(map(self.state.__getitem__, params))
+        lists = _usual_lists(group, params, grads, states) if kinds <= {torch.Tensor, NoneType} else None
+        if not lists or not _run_kernel(group, lists):
+            _update_any(group, params, states)

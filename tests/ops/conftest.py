@@ -1,5 +1,6 @@
 """One set of tests runs on each backend that can run here, and on each of the CPU's paths."""
 
+import os
 import sys
 
 import pytest
@@ -22,7 +23,9 @@ PLACES = [
 
 @pytest.fixture(scope="session")
 def built_once(tmp_path_factory):
-    return tmp_path_factory.mktemp("bundled"), {}
+    """A cache that all of xdist's workers share, and this process's namespaces."""
+    top = tmp_path_factory.getbasetemp()
+    return (top.parent if "PYTEST_XDIST_WORKER" in os.environ else top) / "bundled", {}
 
 
 @pytest.fixture(params=PLACES)
@@ -36,7 +39,10 @@ def device(request, monkeypatch, built_once):
     elif place != "cuda" and not cpu.ACCELERATOR.runs_on(place, *cpu.ACCELERATOR.devices()):
         pytest.skip(f"this CPU has no {place}")
     name = {"cuda": "cuda", "sycl": "xpu"}.get(place, "cpu")
-    with options.override(cache_dir=folder, targets=place if name == "cpu" else None, name_suffix=f"_{place}"):
+    # Variables also reach autograd's threads and new processes.
+    monkeypatch.setenv("OP_BUILDER_CACHE_DIR", str(folder))
+    monkeypatch.setenv("OP_BUILDER_NAME_SUFFIX", f"_{place}")
+    with options.override(targets=place if name == "cpu" else None):
         if place not in namespaces:
             namespaces[place] = op_builder.lazy(*(each for each in bundled.BUILDERS if name == each._BACKEND))
         for builder in bundled.BUILDERS:

@@ -205,10 +205,11 @@ def test_a_compiled_step_follows_a_schedule_and_a_scaler_skips_an_overflow(devic
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("device", ["cuda"], indirect=True)
 @pytest.mark.parametrize("amsgrad", [False, True])
-def test_a_captured_step_counts_its_replays_and_follows_a_tensor_lr(amsgrad):
-    ours = parameters("cuda", shapes=[(7,)] * 70 + [(5, 1031)]) + parameters("cuda", torch.float64, [(9,)])
-    theirs, lr = copies(ours), torch.tensor(0.1, device="cuda")
+def test_a_captured_step_counts_its_replays_and_follows_a_tensor_lr(device, amsgrad):
+    ours = parameters(device, shapes=[(7,)] * 70 + [(5, 1031)]) + parameters(device, torch.float64, [(9,)])
+    theirs, lr = copies(ours), torch.tensor(0.1, device=device)
     fused = FusedAdam(ours, lr, amsgrad=amsgrad, capturable=True)
     plain = torch.optim.AdamW(theirs, 0.1, amsgrad=amsgrad)
     step_all(fused, plain)
@@ -224,8 +225,9 @@ def test_a_captured_step_counts_its_replays_and_follows_a_tensor_lr(amsgrad):
 
 
 @pytest.mark.gpu
-def test_a_capture_that_would_replay_wrongly_is_refused():
-    params = parameters("cuda")
+@pytest.mark.parametrize("device", ["cuda"], indirect=True)
+def test_a_capture_that_would_replay_wrongly_is_refused(device):
+    params = parameters(device)
     step_all(started := FusedAdam(params))
     step_all(switched := FusedAdam(params))
     switched.param_groups[0]["capturable"] = True

@@ -1,5 +1,6 @@
 import shutil
 import subprocess
+import textwrap
 import warnings
 
 import pytest
@@ -142,7 +143,8 @@ def test_past_two_to_the_31_elements(device):
 
 
 @pytest.mark.gpu
-def test_more_rows_than_a_grid_has_and_a_large_mask():
+@pytest.mark.parametrize("device", ["cuda"], indirect=True)
+def test_more_rows_than_a_grid_has_and_a_large_mask(device):
     for rows, vocab in ((70_000, 64), (600, 128_256)):
         logits, mask = (
             torch.randn(rows, vocab, device="cuda").half(),
@@ -154,7 +156,8 @@ def test_more_rows_than_a_grid_has_and_a_large_mask():
 
 
 @pytest.mark.gpu
-def test_the_bundled_kernels_are_clean_under_compute_sanitizer():
+@pytest.mark.parametrize("device", ["cuda"], indirect=True)
+def test_the_bundled_kernels_are_clean_under_compute_sanitizer(device):
     code = """
     import torch
     from op_builder import ops
@@ -170,7 +173,7 @@ def test_the_bundled_kernels_are_clean_under_compute_sanitizer():
             ops.FusedAdam([x, weight], amsgrad=True, capturable=True).step()
     torch.cuda.synchronize()
     """
-    run_python(code)
+    exec(textwrap.dedent(code), {})  # builds them
     sanitizer = require(shutil.which("compute-sanitizer"), "compute-sanitizer")
     done = run_python(code, sanitizer, "--error-exitcode=1", PYTORCH_NO_CUDA_MEMORY_CACHING=1)
     assert "ERROR SUMMARY: 0 errors" in done.stdout
