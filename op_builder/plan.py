@@ -14,6 +14,7 @@ from op_builder.record import Record
 Kind = Literal["aten", "stable", "kernel"]
 
 HEADERS = os.path.realpath(os.path.join(os.path.dirname(__file__), "csrc", "include"))
+LIGHT_HEADERS = os.path.join(os.path.dirname(HEADERS), "light")
 # Labels of the two folders that are not the author's.
 OURS, GENERATED = "op_builder", "generated"
 INCLUDE_FLAGS = ("-I", "-isystem", "-iquote", "-idirafter")
@@ -64,6 +65,8 @@ class Plan(Record):
     environment: Mapping[str, tuple[str, ...]]
     targets: Targets
     target_origin: Origin
+    # Only how an ATen op is first tried, so it is no part of the recipe: a wheel serves with it and without.
+    light_headers: bool = False
     # By ref, for single sources: flags that follow the op's, and targets that replace the op's.
     source_flags: Mapping[str, tuple[str, ...]] = MappingProxyType({})
     source_targets: Mapping[str, Targets] = MappingProxyType({})

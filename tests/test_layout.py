@@ -19,6 +19,7 @@ LAYERS = [
     "live",
     "loader",
     "engines",
+    "light",
     "binding store",
     "spec",
     "plan",

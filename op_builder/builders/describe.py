@@ -230,6 +230,7 @@ def plan(builder: Builder, wanted: Targets, origin: Origin, defines: Any) -> Pla
         environment=inputs.environment(),
         targets=wanted,
         target_origin=origin,
+        light_headers=options.light_headers and kind_of(builder) == "aten",
         packages=_packages(builder),
         folders={label: folder for folder, label in folders.labels.items()},
     )

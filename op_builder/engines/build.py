@@ -6,7 +6,7 @@ import json
 import os
 import re
 import shutil
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -15,6 +15,7 @@ from op_builder.accelerator import cpu, host, runtime
 from op_builder.accelerator.base import Toolchain
 from op_builder.binding.generate import BINDING, SIGNATURES
 from op_builder.engines import absent, binary, context, depfile, diagnosis, hipify, jobs, launcher, ninja, precompiled
+from op_builder.engines.commands import Commands
 from op_builder.engines.compile_inputs import CompileInputs
 from op_builder.engines.link_inputs import LinkInputs
 from op_builder.engines.ninja import Step
@@ -26,7 +27,7 @@ from op_builder.store.manifest import Entry, Manifest
 from op_builder.store.request import Request
 
 _BINDING_REF = f"{GENERATED}/{BINDING}"
-_LIBRARY, _DEVICE_LINK, _TRACE = "library", "dlink.o", "link.trace"
+LIBRARY, _DEVICE_LINK, TRACE = "library", "dlink.o", "link.trace"
 # The parts of a recipe that no object file depends on.
 _LINK_ONLY = ("sources", "generated", "link_flags")
 _BY_SOURCE = ("source_flags", "source_targets")
@@ -51,12 +52,21 @@ def _compiler_facts(request: Request, toolchain: Toolchain) -> dict[str, dict[st
     }
 
 
-class _Build:
-    def __init__(self, request: Request, toolchain: Toolchain, supervisor: Supervisor, stamps: Stamps) -> None:
+class Build:
+    def __init__(
+        self,
+        request: Request,
+        toolchain: Toolchain,
+        supervisor: Supervisor,
+        stamps: Stamps,
+        optional: Mapping[str, Any] | None = None,
+    ) -> None:
+        # Fields for the manifest.
+        self.optional = dict(optional or {})
         self.request, self.plan = request, request.plan
         self.supervisor, self.workspace = supervisor, supervisor.workspace
         self.notes = os.path.dirname(supervisor.log)
-        self.commands = context.commands(self.plan, toolchain, supervisor)
+        self.commands = self.make_commands(toolchain)
         self.snapshot = Snapshot(request, stamps)
         for ref in self.plan.sources:  # before the binding's generator reads them
             self.snapshot.digest(ref)
@@ -75,6 +85,9 @@ class _Build:
         # By ref: the precompiled header that a source uses, and whether a launcher may have served it from a cache.
         self.precompiled: dict[str, precompiled.Precompiled] = {}
         self.cacheable: dict[str, bool] = {}
+
+    def make_commands(self, toolchain: Toolchain) -> Commands:
+        return context.commands(self.plan, toolchain, self.supervisor)
 
     def path(self, name: str) -> str:
         return os.path.join(self.workspace, name)
@@ -169,7 +182,7 @@ class _Build:
         if command := self.commands.device_link(objects, _DEVICE_LINK):
             steps.append(Step(_DEVICE_LINK, command, after))
             objects, after = [*objects, _DEVICE_LINK], [_DEVICE_LINK]
-        return [*steps, Step(_LIBRARY, self.commands.link(objects or ["-lc"], _LIBRARY), after, f" >{_TRACE}")]
+        return [*steps, Step(LIBRARY, self.commands.link(objects or ["-lc"], LIBRARY), after, f" >{TRACE}")]
 
     def inputs_of(self, unit: Unit) -> Inputs:
         """The inputs of an object that was just compiled."""
@@ -229,7 +242,7 @@ class _Build:
         self.keep_objects(compiled)
         for header in headers:
             header.keep(self.compile_inputs)
-        self.inputs |= self.link_inputs.of_trace(os.fsdecode(files.read(self.path(_TRACE))))
+        self.inputs |= self.link_inputs.of_trace(os.fsdecode(files.read(self.path(TRACE))))
         return self.publish(units, absent.merged(self.inputs))
 
     def needs(self, library: bytes) -> dict[str, Any]:
@@ -247,15 +260,15 @@ class _Build:
         return needs
 
     def publish(self, units: Sequence[Unit], inputs: Inputs) -> Entry:
-        plan, request, linked = self.plan, self.request, files.read(self.path(_LIBRARY))
+        plan, request, linked = self.plan, self.request, files.read(self.path(LIBRARY))
         flags = [*plan.device_flags, *plan.dlink_flags, *plan.link_flags, *plan.aot_flags]
         library = binary.without_unique_symbols(request.accelerator.finished(linked, flags))
         if library is not linked:
-            with open(self.path(_LIBRARY), "wb") as file:
+            with open(self.path(LIBRARY), "wb") as file:
                 file.write(library)
         # A kernel op has no module, and registers nothing when it is loaded.
         objects = [] if plan.kind == "kernel" else [self.path(unit.output) for unit in units]
-        symbols = binary.symbol_names([self.path(_LIBRARY), *objects]) if objects else b""
+        symbols = binary.symbol_names([self.path(LIBRARY), *objects]) if objects else b""
         registers = binary.registrations(symbols)
         optional = {"operators": binary.operators(library)} if "fragment" in registers else {}
         if plan.packages:
@@ -273,14 +286,14 @@ class _Build:
             digest=files.sha256(library),
             module=binary.python_module(symbols, plan.module),
             registers=registers,
-            optional=optional,
+            optional=self.optional | optional,
         )
         staged = Entry(self.path("entry"), manifest)
         took = ninja.seconds(self.workspace)
-        names = {unit.output: unit.ref for unit in units} | {_DEVICE_LINK: "device link", _LIBRARY: "link"}
+        names = {unit.output: unit.ref for unit in units} | {_DEVICE_LINK: "device link", LIBRARY: "link"}
         times = {names.get(output, "precompiled header"): seconds for output, seconds in took.items()}
         files.write(os.path.join(staged.folder, "times.json"), json.dumps(times))
-        os.rename(self.path(_LIBRARY), staged.library)
+        os.rename(self.path(LIBRARY), staged.library)
         if "dump_ir" in plan.modes:
             shutil.copytree(
                 self.path("objects"),
@@ -294,7 +307,9 @@ def notes_folder(request: Request) -> str:
     return cache.path("notes", request.plan.name, request.key)
 
 
-def run(request: Request, stamps: Stamps) -> Entry:
+def run(
+    request: Request, stamps: Stamps, make: Callable[[Request, Toolchain, Supervisor, Stamps], Build] = Build
+) -> Entry:
     """Build and publish. Raises `Edited` if an input changed meanwhile; pass the same `stamps` to the next attempt."""
     plan, toolchain, remarks = request.plan, context.toolchain(request.plan), []
     with cache.workspace() as workspace:
@@ -304,7 +319,7 @@ def run(request: Request, stamps: Stamps) -> Entry:
         unseen = " (no device is visible)" if plan.target_origin == "default" and not request.machine.devices else ""
         console.say(f"building {plan.name!r} for {plan.backend} {' '.join(plan.targets)}{unseen}")
         try:
-            build = _Build(request, toolchain, Supervisor(f"building {plan.name}", workspace, log), stamps)
+            build = make(request, toolchain, Supervisor(f"building {plan.name}", workspace, log), stamps)
             if remark := context.older_standard(build.commands):
                 remarks.append(remark)
                 console.say(remark)

@@ -14,6 +14,7 @@ from op_builder.binding import generate
 from op_builder.engines import torch_flags
 from op_builder.engines.commands import Commands
 from op_builder.engines.supervisor import Supervisor
+from op_builder.engines.torch_flags import TorchFlags
 from op_builder.errors import Unavailable
 from op_builder.plan import GENERATED, Plan
 from op_builder.store.request import is_free_threaded
@@ -27,7 +28,7 @@ def toolchain(plan: Plan) -> Toolchain:
     return Toolchain(host.cxx())
 
 
-def commands(plan: Plan, found: Toolchain, supervisor: Supervisor) -> Commands:
+def commands(plan: Plan, found: Toolchain, supervisor: Supervisor, torch: TorchFlags | None = None) -> Commands:
     possible = plan.targets
     if "host_only" not in plan.modes:
         possible = targets.within_reach(backend(plan.backend), found, plan.targets, plan.target_origin)
@@ -38,7 +39,7 @@ def commands(plan: Plan, found: Toolchain, supervisor: Supervisor) -> Commands:
                     f"{found.device} cannot build {plan.path(ref)} for {', '.join(lacking)}, a target of that source's "
                     "own. Use a toolkit that can, or leave the source out."
                 )
-    torch = torch_flags.for_plan(plan, found, supervisor)
+    torch = torch or torch_flags.for_plan(plan, found, supervisor)
     if is_free_threaded():  # it has no limited API, and Python.h refuses the macro
         host_flags, device_flags = (
             tuple(flag for flag in flags if not flag.startswith("-DPy_LIMITED_API"))

@@ -20,7 +20,7 @@ from op_builder.store.request import secondary
 _THIN_ARCHIVE, _ARCHIVE, _ELF = b"!<thin>\n", b"!<arch>\n", b"\x7fELF"
 
 
-def _traced(trace: str) -> Iterator[str]:
+def traced_files(trace: str) -> Iterator[str]:
     """Linkers print a file, `archive(member)`, `(archive)member` or `-lname (file)`."""
     for line in dict.fromkeys(trace.splitlines()):
         forms = line, line.rpartition("(")[0], line[1:].rpartition(")")[0], line.partition(" (")[2][:-1]
@@ -108,7 +108,7 @@ class LinkInputs:
 
     def of_trace(self, trace: str) -> Inputs:
         plan, snapshot = self._plan, self._snapshot
-        traced = list(dict.fromkeys(_traced(trace)))
+        traced = list(dict.fromkeys(traced_files(trace)))
         users = [path for path in traced if self._is_users(path)]
         read = [*(ref for path in users for ref in self._refs(path)), *self._direct.values(), *self._flag_files]
         inner: list[str] = []

@@ -20,6 +20,12 @@ def _times(verdict: Verdict | None, request: Request) -> dict[str, float]:
     return {request.plan.path(ref): times[ref] for ref in sorted(times, key=times.__getitem__, reverse=True)}
 
 
+def _light_headers(found: Verdict | None) -> dict[str, Any] | None:
+    """Whether they served, if they were asked for when the binary was built."""
+    told = found.entry.manifest.optional.get("light_headers") if found and found.entry else None
+    return {field: told.get(field) for field in ("served", "reason", "missing")} if told else None
+
+
 def facts(spec: Spec) -> dict[str, Any]:
     request = Request(plan := spec.plan)
     judged = list(search.verdicts(spec, request, {}))
@@ -45,6 +51,7 @@ def facts(spec: Spec) -> dict[str, Any]:
         "from": origin,
         "asks_remote": bool(options.remote_cache and not found and not missing),
         "path": found.entry.library if found and found.entry else None,
+        "light_headers": _light_headers(found),
         "refused": [str(verdict) for verdict in refused],
         "seconds": _times(found or next((each for each in refused if each.origin == search.CACHE), None), request),
     }
@@ -69,6 +76,9 @@ def text(known: dict[str, Any]) -> str:
     if known["specialization"]:
         lines[0] += f", with {known['specialization']}"
     lines.append(f"comes from {source}" + (f": {known['path']}" if known["path"] else ""))
+    if light := known["light_headers"]:
+        fallback = f"torch's own headers: light headers did not serve, since {light['reason']}"
+        lines.append(f"  built on {'light headers' if light['served'] else fallback}")
     lines += [f"  refused {line}" for line in known["refused"]]
     if not known["path"] and not known["refused"] and known["from"].startswith(("a compile", "nowhere")):
         lines.append("  it has not been built before")

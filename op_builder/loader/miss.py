@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 
 from op_builder import console, files, options
-from op_builder.engines import build, jobs
+from op_builder.engines import aten, build, jobs
 from op_builder.engines.snapshot import Edited, Stamps
 from op_builder.errors import CompileError, OpBuilderError, Unavailable
 from op_builder.loader import search
@@ -56,7 +56,7 @@ def _compile(spec: Spec, request: Request, refused: Sequence[Verdict], stamps: S
         spec.vet()
         if shipped:
             console.say(f"not using {request.plan.name!r} as shipped ({shipped[0]})")
-        return build.run(request, stamps)
+        return aten.run(request, stamps) if request.plan.kind == "aten" else build.run(request, stamps)
     except Unavailable as error:
         if not refused:
             raise

@@ -50,6 +50,7 @@ _SHAPE = {
     "digest": str,
     "module": (_is_name, None),
     "registers": {str: are_paths},
+    "light_headers?": {"served": bool, **dict.fromkeys(("reason?", "missing?", "line?"), (str, None))},
     "libraries?": [str],
 }
 # The record of an object file or a precompiled header.

@@ -12,7 +12,7 @@ from op_builder import files
 from op_builder.accelerator import backend, cpu, host, runtime
 from op_builder.accelerator.base import Targets
 from op_builder.errors import OpBuilderError
-from op_builder.plan import GENERATED, Plan
+from op_builder.plan import GENERATED, LIGHT_HEADERS, Plan
 from op_builder.record import Record
 
 # Raise this when the same plan would compile to other code: a new default flag, or a change to the generated binding.
@@ -102,6 +102,14 @@ def _digest_of(command: tuple[str, ...]) -> str:
     return files.key_of([files.digest(path) for path in host.files_run(command)], words)
 
 
+def _light_headers_digest() -> str:
+    """Of the headers, and of the code that fills them in."""
+    generator = os.path.join(os.path.dirname(os.path.dirname(__file__)), "light")
+    folders = LIGHT_HEADERS, os.path.join(LIGHT_HEADERS, "runtime"), generator
+    paths = sorted(path for folder in folders for path in files.children(folder))
+    return files.key_of([files.digest(path) for path in paths if path.endswith((".h", ".cpp", ".py"))])
+
+
 class Request:
     """Files are read once, when first asked for. Make a new request to see later edits."""
 
@@ -150,6 +158,8 @@ class Request:
             found["torch"] = runtime.torch_version()
         for package in plan.packages:  # their files are inputs under these paths
             found[f"package {package.name}"] = [*package.include_dirs, *package.libraries.values()]
+        if plan.light_headers:
+            found["light headers"] = _light_headers_digest()
         if "debug" in plan.modes:  # a debugger needs the sources where the binary says they are
             found["folders"] = sorted(plan.folders.values())
         return found
