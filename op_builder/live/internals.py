@@ -9,9 +9,10 @@ from __future__ import annotations
 import ctypes
 import os
 import sys
+import threading
 from array import array
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cache
 from types import MethodType
 from typing import Any
@@ -32,6 +33,31 @@ has_kernel = _C._dispatch_has_kernel_for_dispatch_key
 Namespace = torch._ops._OpNamespace
 # As `torch.compiler.disable`, which would import Dynamo when it decorates.
 untraced = torch._compile._disable_dynamo
+# `torch.autograd.graph.increment_version`, for a sequence of tensors.
+mark_written = _C._increment_version
+
+
+class Cuda(Record):
+    current_device: Callable[[], int]
+    # The handle of a device's current stream. `torch.cuda.current_stream` takes longer than a launch.
+    current_stream: Callable[[int], int]
+    on_device: Callable[[int], Any]
+
+
+def cuda() -> Cuda:
+    """Under a torch without CUDA, its functions raise as those of `torch.cuda` do."""
+    current_device = getattr(_C, "_cuda_getDevice", torch.cuda.current_device)
+    current_stream = getattr(_C, "_cuda_getCurrentRawStream", lambda at: torch.cuda.current_stream(at).cuda_stream)
+    return Cuda(current_device, current_stream, torch.cuda.device)
+
+
+def hide_from_dynamo(function: Callable[..., Any]) -> Callable[..., Any]:
+    """After a graph break, Dynamo would compile it and all that it calls. `torch.compiler.disable` costs 2 s."""
+    with suppress(AttributeError):
+        frames = _C._dynamo.eval_frame
+        skip = frames._FrameAction.SKIP
+        frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    return function
 
 
 def is_defined(qualified_name: str, overload: str) -> bool:
@@ -141,9 +167,10 @@ _BUMP_VERSION = "_ZN5torch8autograd4impl12bump_versionERKN2at6TensorE"
 # c10::impl::raw_local_dispatch_key_set: a thread's included and excluded keys, XORed with the defaults.
 _LOCAL_KEYS = b"_ZN3c104impl26raw_local_dispatch_key_setE"
 _REGISTERED_KERNEL = "_ZNK3c104impl13OperatorEntry23getKernelForDispatchKeyENS_11DispatchKeyE"
+_HAS_CALLBACKS = "_ZN2at12hasCallbacksEv"
 FUNCTIONS = (
     "_ZN2at4impl27torch_function_mode_enabledEv",
-    "_ZN2at12hasCallbacksEv",
+    _HAS_CALLBACKS,
     "aoti_torch_grad_mode_is_enabled",
     "_ZNK3c1010TensorImpl13requires_gradEv",
     _REGISTERED_KERNEL,
@@ -186,6 +213,16 @@ def plain_keys(device: str) -> tuple[int, int]:
     name = device.upper()
     own, autograd, autocast = (getattr(Key, f"{prefix}{name}") for prefix in ("", "Autograd", "Autocast"))
     return _bits(own), _bits(own, autograd, autocast, Key.ADInplaceOrView)
+
+
+@cache
+def plain_key_sets(device: str) -> frozenset[int]:
+    """Each set of keys that `plain_keys` allows."""
+    required, allowed = plain_keys(device)
+    found = {required}
+    for bit in (1 << place for place in range(64) if allowed >> place & 1):
+        found |= {keys | bit for keys in found}
+    return frozenset(found)
 
 
 @cache
@@ -267,3 +304,71 @@ def registrations(overload: Any, own_keys: Sequence[Any]) -> Registrations | Non
     ask.restype, ask.argtypes = ctypes.c_void_p, (ctypes.c_void_p, ctypes.c_uint16)
     kernels = {int(key): ask(entry, int(key)) for key in own_keys}
     return Registrations(entry, kernels) if all(kernels.values()) else None
+
+
+class _ThreadKeys(threading.local):
+    def __init__(self) -> None:
+        self.keys = _view(address_of(libraries(), _LOCAL_KEYS.decode()), 16).cast("Q")
+
+
+class Views(Record):
+    """What live/python_gate.py reads. A look at memory takes a tenth of the time of asking torch's Python bindings."""
+
+    # By a `TensorImpl`'s address in words, its dispatch keys.
+    keys: memoryview
+    # Its `keys` are the calling thread's included and excluded ones, where they differ from the defaults.
+    thread: _ThreadKeys
+    harmful_included: int
+    autograd_keys: int
+    function_mode_enabled: Callable[[], bool]
+    has_callbacks: Callable[[], bool]
+    # Of an op's entry and a key: the kernel that is registered there.
+    kernel: Callable[[int, int], int | None]
+    entry_size: int
+
+    def entry(self, address: int) -> memoryview:
+        """The part of an op's entry that changes whenever a kernel is registered or removed."""
+        return _view(address, self.entry_size)
+
+
+def _view(address: int, size: int) -> memoryview:
+    return memoryview((ctypes.c_char * size).from_address(address)).cast("B")
+
+
+def _entry_size() -> int:
+    """An entry has its dispatch table, and after that the number of keys that have kernels. A spare op shows where."""
+    namespace = f"op_builder_probe_{threading.get_ident()}"
+    library, seen = torch.library.Library(namespace, "FRAGMENT"), []
+    try:
+        library.define("probe(Tensor x) -> ()")
+        if not (known := registrations(getattr(torch.ops, namespace).probe.default, ())):
+            raise ValueError("another layout")
+        with _memory() as read:
+            for key in ("CPU", "Autograd", "AutocastCPU"):
+                library.impl("probe", torch.library.fallthrough_kernel, key)
+                seen.append(read(known.entry, 2048))
+    finally:
+        library._destroy()
+    counter = list(zip(*seen, strict=True)).index((1, 2, 3))
+    if seen[1][:counter] == seen[2][:counter] or counter < 256:
+        raise ValueError("another layout")
+    return 8 * (counter + 1)
+
+
+def views() -> Views | None:
+    """None where calls cannot be direct."""
+    return _views() if direct_words() else None
+
+
+@cache
+def _views() -> Views | None:
+    try:
+        entry_size, function_mode_enabled = _entry_size(), _C._is_torch_function_mode_enabled
+    except (AttributeError, OSError, ValueError):
+        return None
+    has_callbacks, kernel = libraries()[_HAS_CALLBACKS], libraries()[_REGISTERED_KERNEL]
+    has_callbacks.restype = ctypes.c_bool
+    kernel.restype, kernel.argtypes = ctypes.c_void_p, (ctypes.c_void_p, ctypes.c_uint16)
+    masks = ~_bits(Key.ADInplaceOrView), _bits(Key.AutogradCPU)
+    keys = _view(_offsets()[1], 2**60).cast("Q")
+    return Views(keys, _ThreadKeys(), *masks, function_mode_enabled, has_callbacks, kernel, entry_size)

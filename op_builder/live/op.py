@@ -141,19 +141,22 @@ class Op:
                 self._gate = gate
                 self._open_gate()
 
-    @property
-    def is_direct(self) -> bool:
-        """Whether a call that nothing watches skips the dispatcher."""
-        fits = self.signature.can_be_direct and len(self.signature.arguments) <= direct.MOST_ARGUMENTS
-        return bool(self._gate and self.dispatched.registrations and fits)
+    def _gated(self, targets: Mapping[str, tuple[Kernel, Kernel | None]], dispatch: Kernel) -> Kernel:
+        """What lets a call that nothing watches skip the dispatcher, where that can be done."""
+        signature, known = self.signature, self.dispatched.registrations
+        if not targets or not known or not signature.can_be_direct:
+            return dispatch
+        if self._gate and len(signature.arguments) <= direct.MOST_ARGUMENTS:
+            return direct.gate(self._gate, signature, known, targets, self.default_device(), dispatch)
+        from op_builder.live import python_gate  # a hit for a kernel op does without it
+
+        return python_gate.gate(signature, known, targets, self.default_device(), dispatch)
 
     def _open_gate(self) -> None:
         packet, served = self.dispatched.packet, self._served
         targets = {name: (served[name].run, served[name].differentiate) for name in internals.DEVICES if name in served}
         for entry, call in zip(self._entries, self._usual_calls, strict=True):
-            if entry is packet and len(packet.overloads()) > 1:
-                call = self._usual_packet_call
-            elif self._gate and self.dispatched.registrations and self.is_direct:
-                known = self.dispatched.registrations
-                call = direct.gate(self._gate, self.signature, known, targets, self.default_device(), call)
-            type(entry).__call__ = staticmethod(call)
+            is_overloaded = entry is packet and len(packet.overloads()) > 1
+            type(entry).__call__ = staticmethod(
+                self._usual_packet_call if is_overloaded else self._gated(targets, call)
+            )

@@ -22,6 +22,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from op_builder import options
 from op_builder.live.dispatch import Dispatched
+from op_builder.live.op import Op
 from tests.support import kernel_op, needs_stable_abi, unique_name
 
 pytestmark = [pytest.mark.core, needs_stable_abi]
@@ -54,9 +55,15 @@ def backward(self, op, ctx, grad):
 
 
 @pytest.fixture(scope="module")
-def load(tmp_path_factory):
+def folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("cache")
+
+
+@pytest.fixture(params=["C++ gate", "Python gate"])
+def load(request, folder, monkeypatch):
     """Gives the same binary under a new namespace each time."""
-    folder = tmp_path_factory.mktemp("cache")
+    if request.param == "Python gate":
+        monkeypatch.setattr(Op, "offer_gate", lambda op, gate: None)
 
     def outputs(self, op, x, *rest):
         self.given.append(repr(rest))
