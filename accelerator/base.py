@@ -24,6 +24,8 @@ class Toolchain(Record):
     root: str | None = None
     include_dirs: tuple[str, ...] = ()
     library_dirs: tuple[str, ...] = ()
+    # What a CUDA compiler can build for, such as "90".
+    architectures: tuple[str, ...] = ()
 
 
 class Accelerator:

@@ -147,11 +147,7 @@ class CUDA(Accelerator):
         return self.includes(built, tuple(target for target in wanted if _parts(target)[2]))
 
     def _known(self, toolchain: Toolchain) -> list[tuple[int, int]]:
-        from op_builder.accelerator import cuda_toolkit
-
-        assert toolchain.device
-        found = cuda_toolkit.facts(Located(*toolchain.device[:2]), toolchain.host)
-        return [divmod(int(code), 10) for code in found["architectures"]]
+        return [divmod(int(code), 10) for code in toolchain.architectures]
 
     def unsupported(self, toolchain: Toolchain, targets: Targets) -> Targets:
         known = self._known(toolchain)

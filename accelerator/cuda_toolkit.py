@@ -67,6 +67,7 @@ def toolchain(nvcc: Located, cxx: Compiler, torch_cuda: str | None) -> Toolchain
         # Naming /usr/include again would break the standard library's #include_next.
         tuple(p for p in includes + [p for f in beside for p in _folders(f, "include")] if p not in cxx.include_dirs),
         tuple(libraries + [path for folder in beside for path in _folders(folder, "lib")]),
+        tuple(known["architectures"]),
     )
 
 

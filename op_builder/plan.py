@@ -11,7 +11,27 @@ from op_builder.accelerator.base import Targets
 from op_builder.accelerator.targets import Origin
 from op_builder.record import Record
 
-Kind = Literal["aten", "stable", "kernel"]
+Kind = Literal["aten", "stable", "kernel", "device"]
+
+
+class Traits(Record):
+    """What differs between the kinds of op, outside their engines."""
+
+    # op-builder defines its ops from schemas. Otherwise its library registers them, or is a Python module.
+    has_schemas: bool
+    # Its binary is a shared library, from the host's compiler. Otherwise it is only code for the driver.
+    has_host_code: bool
+    # The module of `engines` whose `run` builds it, and the ending of the binary's name.
+    engine: str
+    suffix: str
+
+
+TRAITS: dict[str, Traits] = {
+    "aten": Traits(has_schemas=False, has_host_code=True, engine="aten", suffix=".so"),
+    "stable": Traits(has_schemas=False, has_host_code=True, engine="build", suffix=".so"),
+    "kernel": Traits(has_schemas=True, has_host_code=True, engine="build", suffix=".so"),
+    "device": Traits(has_schemas=True, has_host_code=False, engine="nvrtc.build", suffix=".zip"),
+}
 
 HEADERS = os.path.realpath(os.path.join(os.path.dirname(__file__), "csrc", "include"))
 LIGHT_HEADERS = os.path.join(os.path.dirname(HEADERS), "light")
@@ -71,6 +91,12 @@ class Plan(Record):
     source_flags: Mapping[str, tuple[str, ...]] = MappingProxyType({})
     source_targets: Mapping[str, Targets] = MappingProxyType({})
     packages: tuple[Package, ...] = ()
+    # For a device op, the name in C++ of each kernel, by its name in Python.
+    device_kernels: Mapping[str, str] = MappingProxyType({})
+
+    @property
+    def traits(self) -> Traits:
+        return TRAITS[self.kind]
 
     @property
     def compile_flags(self) -> list[str]:

@@ -23,6 +23,7 @@ class Hooks(Record):
     setup_context: Hook = None
     backward: Hook = None
     specialize: Hook = None
+    launch: Hook = None
 
 
 class Identity(Record):

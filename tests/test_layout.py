@@ -20,7 +20,7 @@ LAYERS = [
     "loader",
     "engines",
     "light",
-    "binding store",
+    "binding store device",
     "spec",
     "plan",
     "accelerator",

@@ -93,6 +93,13 @@ class OpBuilder:
         """The sets of `specialize` that `build()`, wheels and bundles hold."""
         return []
 
+    def device_kernels(self) -> Mapping[str, str] | Sequence[str]:
+        """Python name to C++ name, such as `{"axpy": "axpy<T>"}`. Having any makes a device op, which NVRTC builds."""
+        return {}
+
+    def launch(self, op: str, kernels: Any, *args: Any) -> Any:
+        """A device op's host code. It gets the arguments of `op`, and then the results of `outputs()`."""
+
     def include_paths(self) -> Iterable[StrPath]:
         return []
 

@@ -15,9 +15,9 @@ from op_builder import options
 from op_builder.accelerator import targets
 from op_builder.accelerator.base import Accelerator, Targets
 from op_builder.accelerator.targets import Origin
-from op_builder.builders import inputs
+from op_builder.builders import device_ops, inputs
 from op_builder.errors import OpBuilderError
-from op_builder.plan import GENERATED, Kind, Package, Plan
+from op_builder.plan import GENERATED, TRAITS, Kind, Package, Plan
 from op_builder.spec import define
 
 _HOST_SUFFIXES = (".cpp", ".cc", ".cxx", ".c++", ".C", ".c")
@@ -183,7 +183,13 @@ def targets_of(builder: Builder) -> Targets:
 
 
 def kind_of(builder: Builder) -> Kind:
+    if builder.device_kernels():
+        return "device"
     return "kernel" if texts(builder, "schemas", builder.schemas()) else "stable" if builder.STABLE_ABI else "aten"
+
+
+def has_schemas(builder: Builder) -> bool:
+    return TRAITS[kind_of(builder)].has_schemas
 
 
 def plan(builder: Builder, wanted: Targets, origin: Origin, defines: Any) -> Plan:
@@ -193,6 +199,8 @@ def plan(builder: Builder, wanted: Targets, origin: Origin, defines: Any) -> Pla
     def flags(hook: str, value: Any) -> tuple[str, ...]:
         return folders.flags(builder._arguments(texts(builder, hook, value)))
 
+    if kind_of(builder) == "device":
+        device_ops.require_cuda(name_of(builder), accelerator)
     listed = texts(builder, "sources", builder.sources())
     refs = [folders.file(path, "source")[1] for path in listed if not path.endswith(_HEADER_SUFFIXES)]
     generated = _generated(builder)
@@ -243,4 +251,4 @@ def plan(builder: Builder, wanted: Targets, origin: Origin, defines: Any) -> Pla
         made = made._replace(folders={label: folder for folder, label in folders.labels.items()})
     all_flags = (*made.compile_flags, *made.link_flags, *made.dlink_flags, *made.aot_flags)
     _single_lines(builder, [*made.sources, *made.folders.values(), *made.defines, *all_flags])
-    return made
+    return device_ops.completed(made, builder.device_kernels(), title(builder)) if made.kind == "device" else made

@@ -20,6 +20,7 @@ from op_builder.spec import Hook, Hooks
 
 Flags = Sequence[str] | None
 Sets = Iterable[Mapping[str, object]] | Hook
+Names = Mapping[str, str] | Sequence[str] | Hook
 Sources = str | Sequence[str] | None
 
 
@@ -37,6 +38,7 @@ class _Call(OpBuilder):
         if hooks and not self.kernel_schemas and set(hooks) != {"outputs"}:
             raise OpBuilderError(f"{', '.join(hooks)} of {name!r} serve only a kernel op. Pass its `schemas` too.")
         vars(self).update(hooks)
+        self.kernel_names = given["device_kernels"]
         self.cflags, self.cuda_cflags, self.sycl_cflags, self.ldflags = flags
         self.paths: Sequence[StrPath] = []
         self.includes: Sequence[StrPath] = []
@@ -55,6 +57,10 @@ class _Call(OpBuilder):
     def specializations(self) -> Iterable[Mapping[str, object]]:
         listed: Iterable[Mapping[str, object]] = self.sets() if callable(self.sets) else self.sets or []
         return listed
+
+    def device_kernels(self) -> Mapping[str, str]:
+        named: Mapping[str, str] = self.kernel_names() if callable(self.kernel_names) else self.kernel_names or {}
+        return named
 
     def include_paths(self) -> Iterable[StrPath]:
         return self.includes
@@ -170,6 +176,8 @@ def load(
     backward: Hook = None,
     specialize: Hook = None,
     specializations: Sets = None,
+    device_kernels: Names = None,
+    launch: Hook = None,
 ) -> Any:
     """`torch.utils.cpp_extension.load`, with op-builder's cache. `schemas` makes a kernel op.
 
@@ -204,7 +212,7 @@ def _module_definition(functions: object, with_error_handling: bool) -> list[str
 
 def load_inline(
     name: str,
-    cpp_sources: Sources,
+    cpp_sources: Sources = None,
     cuda_sources: Sources = None,
     sycl_sources: Sources = None,
     functions: str | Sequence[str] | Mapping[str, str] | None = None,
@@ -230,6 +238,8 @@ def load_inline(
     backward: Hook = None,
     specialize: Hook = None,
     specializations: Sets = None,
+    device_kernels: Names = None,
+    launch: Hook = None,
 ) -> Any:
     """`torch.utils.cpp_extension.load_inline`, with op-builder's cache. `schemas` makes a kernel op.
 
@@ -252,13 +262,14 @@ def load_inline(
         "sycl.sycl": (sycl_sources, ["op_builder/sycl.h"] if schemas else ["torch/types.h", "sycl/sycl.hpp"]),
     }
     texts = {}
+    has_headers = not no_implicit_headers and not device_kernels
     for file, (code, headers) in parts.items():
         lines = [code] if isinstance(code, str) and code else list(code or [])
         if file == "main.cpp" and functions is not None:
             lines += _module_definition(functions, with_pytorch_error_handling)
         # With nothing of the caller's in it, main.cpp would only cost a minute for its header.
         if lines:
-            texts[file] = "\n".join([f"#include <{header}>" for header in headers if not no_implicit_headers] + lines)
+            texts[file] = "\n".join([f"#include <{header}>" for header in headers if has_headers] + lines)
     # torch writes the sources into build_directory, where they find the headers that lie there.
     includes = [*(extra_include_paths or []), *([build_directory] if build_directory else [])]
     flags = extra_cflags, extra_cuda_cflags, extra_sycl_cflags, extra_ldflags

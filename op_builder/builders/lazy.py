@@ -77,7 +77,7 @@ def lazy(*builders: OpBuilder, fallback: object = None) -> Any:
     """
     if not builders or not all(isinstance(builder, OpBuilder) for builder in builders):
         raise OpBuilderError(f"lazy() takes one or more builder instances, such as lazy(Axpy()); it got {builders!r}.")
-    if any(describe.kind_of(builder) != "kernel" for builder in builders):
+    if not all(describe.has_schemas(builder) for builder in builders):
         if len({builder._BACKEND for builder in builders}) < len(builders):
             raise OpBuilderError("lazy() takes one ATen or stable builder for each backend. Call it once for each op.")
         return _LazyLibrary(builders, fallback)

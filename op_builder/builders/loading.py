@@ -32,7 +32,7 @@ class HostOnly:
 
 def load(builder: Builder, takes_shipped: bool) -> Any:
     spec = specify.spec(builder)._replace(takes_shipped=takes_shipped)
-    if spec.base.kind == "kernel":
+    if spec.base.traits.has_schemas:
         runtime.torch()
         from op_builder.builders import kernels  # imports torch
 

@@ -53,7 +53,11 @@ def spec(builder: Builder, fixed: tuple[Targets, Origin] | None = None, waiting:
     for each in search.shipped_targets(name, plan.backend, home) - {plan.targets} if asked.was_read else ():
         with describe.targeting(builder, each):
             others[each] = describe.plan(builder, each, origin, builder.defines())
-    hooks = hooks_of(builder) if plan.kind == "kernel" else Hooks()
+    hooks = hooks_of(builder) if plan.traits.has_schemas else Hooks()
+    if bool(hooks.launch) != bool(plan.device_kernels):
+        raise OpBuilderError(
+            f"{describe.title(builder)} has only one of device_kernels() and launch(). A device op needs both."
+        )
     tuning = builder._tuning
     if tuning:
         tuning.check(plan.schemas)

@@ -7,7 +7,7 @@ import platform
 from collections.abc import Callable
 from typing import Any
 
-from op_builder.accelerator import BACKENDS, backend, cpu, get_accelerator, host, runtime, targets
+from op_builder.accelerator import BACKENDS, backend, cpu, get_accelerator, host, nvrtc, runtime, targets
 from op_builder.accelerator.base import Accelerator
 from op_builder.builders import describe
 from op_builder.builders.base import OpBuilder
@@ -43,6 +43,17 @@ def _backend(accelerator: Accelerator) -> dict[str, Any]:
         "targets": wanted,
         "toolchain": _or_problem(lambda: _toolchain(accelerator)),
     }
+
+
+def _nvrtc_lines(facts: dict[str, Any]) -> list[str]:
+    if "problem" in facts:
+        return [f"device ops: {facts['problem'].splitlines()[0]}"]
+    found = nvrtc.Nvrtc(**facts)
+    lines = [f"device ops: {found}, chosen by {found.reason}"]
+    for package in nvrtc.HEADER_PACKAGES:
+        place = found.headers.get(package) or f"none; `{nvrtc.pip_command(package, found.version)}`"
+        lines.append(f"  {package} headers: {place}")
+    return lines
 
 
 def _op(builder: OpBuilder) -> dict[str, str]:
@@ -94,12 +105,14 @@ def report(arguments: argparse.Namespace) -> int:
         "cpu": cpu.description()["brand"],
         "accelerator": chosen,
         "backends": backends,
+        "nvrtc": _or_problem(lambda: nvrtc.require()._asdict()),
         **tools,
         "ops": [_op(each) for each in builders or BUILDERS if builders or each._accelerator().name in present],
         "cache": _or_problem(cache.summary),
     }
     lines = [f"torch {facts['torch']}, Python {facts['python']}, {facts['cpu']}; the accelerator is {chosen}"]
     lines += [line for name, each in backends.items() for line in _backend_lines(name, each)]
+    lines += _nvrtc_lines(facts["nvrtc"])
     lines += [f"{name}: {value['problem'] if isinstance(value, dict) else value}" for name, value in tools.items()]
     lines.append("cache " + (facts["cache"].get("problem") or cache.headline(facts["cache"])))
     lines += ["", shared.table(("op", "backend", "state"), (list(each.values()) for each in facts["ops"]))]

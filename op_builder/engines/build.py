@@ -14,7 +14,19 @@ from op_builder import console, files
 from op_builder.accelerator import cpu, host, runtime
 from op_builder.accelerator.base import Toolchain
 from op_builder.binding.generate import BINDING, SIGNATURES
-from op_builder.engines import absent, binary, context, depfile, diagnosis, hipify, jobs, launcher, ninja, precompiled
+from op_builder.engines import (
+    absent,
+    binary,
+    context,
+    depfile,
+    diagnosis,
+    hipify,
+    jobs,
+    launcher,
+    ninja,
+    notes,
+    precompiled,
+)
 from op_builder.engines.commands import Commands
 from op_builder.engines.compile_inputs import CompileInputs
 from op_builder.engines.link_inputs import LinkInputs
@@ -75,7 +87,7 @@ class Build:
         for folder in (self.workspace, self.notes):
             context.write_generated(self.generated, folder)
         self.compilers = _compiler_facts(request, toolchain)
-        self.compile_inputs = CompileInputs(self.commands, self.snapshot)
+        self.compile_inputs = CompileInputs(self.commands, self.snapshot, self.commands.torch.include_dirs)
         self.link_inputs = LinkInputs(self.commands, self.snapshot)
         self.inputs: Inputs = dict(self.compile_inputs.flag_files)
         torch = runtime.torch_version() if self.plan.kind != "kernel" else None
@@ -303,21 +315,12 @@ class Build:
         return Entry(cache.publish(staged.folder, manifest.encode(), "ops", plan.name, request.key), manifest)
 
 
-def notes_folder(request: Request) -> str:
-    return cache.path("notes", request.plan.name, request.key)
-
-
 def run(
     request: Request, stamps: Stamps, make: Callable[[Request, Toolchain, Supervisor, Stamps], Build] = Build
 ) -> Entry:
     """Build and publish. Raises `Edited` if an input changed meanwhile; pass the same `stamps` to the next attempt."""
     plan, toolchain, remarks = request.plan, context.toolchain(request.plan), []
-    with cache.workspace() as workspace:
-        notes = files.cache_folder("notes", plan.name, request.key)
-        log = os.path.join(notes, "build.log")
-        files.write(log, "")
-        unseen = " (no device is visible)" if plan.target_origin == "default" and not request.machine.devices else ""
-        console.say(f"building {plan.name!r} for {plan.backend} {' '.join(plan.targets)}{unseen}")
+    with notes.building(request) as (workspace, log):
         try:
             build = make(request, toolchain, Supervisor(f"building {plan.name}", workspace, log), stamps)
             if remark := context.older_standard(build.commands):
@@ -328,9 +331,3 @@ def run(
             if plan.missing_packages:
                 remarks.append(plan.missing_packages)
             raise diagnosis.explain(plan, failure, log, remarks) from None
-        except FileNotFoundError as error:
-            if os.path.isdir(workspace) and os.path.isdir(notes):
-                raise
-            raise Edited(error.filename) from None  # the cache was cleared under this build
-        finally:
-            cache.note_growth(cache.size_of(notes))

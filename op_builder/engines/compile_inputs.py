@@ -8,16 +8,17 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterable, Sequence
+from typing import Protocol
 
 from op_builder import files
 from op_builder.accelerator import host, runtime
+from op_builder.accelerator.base import Toolchain
 from op_builder.engines import absent, assembler, hipify, search_path
 from op_builder.engines.arguments import Arguments
-from op_builder.engines.commands import Commands
 from op_builder.engines.includes import Scanner, probed_in
 from op_builder.engines.search_path import Ownership
 from op_builder.engines.snapshot import Inputs, Snapshot
-from op_builder.plan import GENERATED, HEADERS, INCLUDE_FLAGS, OURS
+from op_builder.plan import GENERATED, HEADERS, INCLUDE_FLAGS, OURS, Plan
 from op_builder.store.request import secondary
 
 # Compilers search it by themselves, but what lies there is the user's.
@@ -33,8 +34,24 @@ def _named(refs: Iterable[str], names: Iterable[str]) -> list[str]:
     return [ref for ref in refs if ref.endswith(endings)]
 
 
+class Compilation(Protocol):
+    """How an engine runs its compiler. `Commands` describes each member."""
+
+    plan: Plan
+    toolchain: Toolchain
+    workspace: str
+
+    def users_compile_flags(self) -> list[str]: ...
+
+    def search_probes(self) -> list[list[str]]: ...
+
+    def linked_path(self, path: str) -> str: ...
+
+    def family(self, ref: str) -> str: ...
+
+
 class CompileInputs:
-    def __init__(self, commands: Commands, snapshot: Snapshot) -> None:
+    def __init__(self, commands: Compilation, snapshot: Snapshot, torch_include_dirs: Sequence[str] = ()) -> None:
         self._commands, self._snapshot, self._plan = commands, snapshot, commands.plan
         plan, toolchain = commands.plan, commands.toolchain
         self.arguments = Arguments(commands.users_compile_flags(), snapshot)
@@ -48,7 +65,7 @@ class CompileInputs:
         # A kernel op's key has no version of torch to stand for the headers that it takes from there.
         self._torch = [runtime.torch_folder("include")] if plan.kind == "kernel" else []
         if plan.kind != "kernel":
-            owned += commands.torch.include_dirs
+            owned += torch_include_dirs
         # These folders have no label, and are the same for the binding.
         self.outside = [*given, *self.arguments.folders(*INCLUDE_FLAGS)]
         self.outside += search_path.in_variables(plan, host.SEARCH_VARIABLES)
@@ -83,9 +100,9 @@ class CompileInputs:
                 texts.append(self._texts[ref])
         return b"\n".join(texts)
 
-    def expected(self, source: str) -> Inputs:
-        """What a source may read, as far as that can be told before it is compiled."""
-        return self._scanner.scan([source])
+    def expected(self, *sources: str) -> Inputs:
+        """What sources may read, as far as that can be told before they are compiled."""
+        return self._scanner.scan(sources)
 
     def mentions_assembler_files(self, refs: Iterable[str]) -> bool:
         return assembler.is_mentioned(self._any_text(ref for ref in refs if ref not in self.flag_files))
@@ -166,8 +183,15 @@ class CompileInputs:
         missing = [name for name in names if not any(os.path.isfile(os.path.join(f, name)) for f in folders)]
         return {ref: None for folder in folders for ref in absent.look(self._plan, folder, missing)[0]}
 
-    def of_source(self, source: str, listed: Sequence[str], is_complete: bool, precompiled: Iterable[str]) -> Inputs:
-        """Given its depfile, and the names of the headers that came `precompiled`.
+    def of_source(
+        self,
+        source: str,
+        listed: Sequence[str],
+        is_complete: bool,
+        precompiled: Iterable[str],
+        joined: Sequence[str] = (),
+    ) -> Inputs:
+        """Given its depfile, the names of the headers that came `precompiled`, and the files `joined` to it as one.
 
         The depfile of a device source may not be complete: clang's has only what the host pass read.
         """
@@ -175,12 +199,12 @@ class CompileInputs:
         originals = self._originals(listed)
         paths = [path for path in originals if path.startswith("/")]
         users = [path for path in paths if not self.ownership.owns(path)]
-        expected = self.expected(source)
+        expected = self.expected(source, *joined)
         # A folder of the author's may be a link into the toolchain, where the scanner sees the first headers only.
         spelled = {plan.path(ref) for ref in expected}
         read = self._digests([*users, *spelled.intersection(paths)])
         read |= {snapshot.digest(os.path.normpath(path)) for path in originals if path.startswith(GENERATED)}
-        inputs = scanner.scan([source], read if is_complete else None)
+        inputs = scanner.scan([source, *joined], read if is_complete else None)
 
         # The scanner has missed these, or has come by another way.
         spelled = {plan.path(ref) for ref in inputs}

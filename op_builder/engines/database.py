@@ -18,6 +18,8 @@ _GCC_ONLY = "-fno-gnu-unique"
 def compile_commands(request: Request) -> list[dict[str, Any]]:
     """The commands name the real sources, and run in the cache's folder that has the generated ones."""
     plan = request.plan
+    if not plan.traits.has_host_code:  # NVRTC is a library, and has no command
+        return []
     with cache.workspace() as workspace:
         notes = files.cache_folder("notes", plan.name, request.key)
         supervisor = Supervisor(f"asking torch about {plan.name}", workspace, os.path.join(notes, "build.log"))

@@ -59,6 +59,10 @@ def _hints(plan: Plan, output: str, text: str) -> Iterator[str]:
 
 
 def explain(plan: Plan, failure: Failed, log: str, notes: list[str]) -> CompileError:
+    return with_hints(plan, failure, log, [*_hints(plan, failure.output, "\n".join(_messages(failure.output))), *notes])
+
+
+def with_hints(plan: Plan, failure: Failed, log: str, hints: list[str]) -> CompileError:
     if failure.timed_out:
         head = [
             f"building {plan.name!r} took over {options.build_timeout:g} s, and its compilers were ended. "
@@ -68,5 +72,5 @@ def explain(plan: Plan, failure: Failed, log: str, notes: list[str]) -> CompileE
         lines = _messages(failure.output)
         first = next((index for index, line in enumerate(lines) if _ERROR.search(line)), len(lines) - _SHOWN_LINES)
         shown = [line[:500] for line in lines[max(0, first) :][:_SHOWN_LINES]] or ["the compiler failed without a word"]
-        head = [*shown, *_hints(plan, failure.output, "\n".join(lines)), *notes]
+        head = [*shown, *hints]
     return CompileError("\n".join([*head, f"{plan.name!r} was not built. The full log is {log}"]))

@@ -15,7 +15,7 @@ from op_builder.errors import OpBuilderError
 from op_builder.plan import Kind
 
 CGROUPS, PROC = "/sys/fs/cgroup", "/proc"
-_BYTES_PER_JOB: dict[Kind, int] = {"aten": 2 << 30, "stable": 1 << 30, "kernel": 1 << 29}
+_BYTES_PER_JOB: dict[Kind, int] = {"aten": 2 << 30, "stable": 1 << 30, "kernel": 1 << 29, "device": 1 << 28}
 
 # Set by whoever runs builds on threads, since Ctrl-C reaches only the main one.
 cancelled: ContextVar[threading.Event | None] = ContextVar("op_builder.cancelled", default=None)

@@ -8,6 +8,7 @@ from op_builder import files
 from op_builder.errors import OpBuilderError
 from op_builder.live.binary import Binary
 from op_builder.loader import resolve
+from op_builder.loader.process import Library
 from op_builder.plan import GENERATED, OURS
 from op_builder.spec import Spec
 from op_builder.store.request import Request
@@ -15,6 +16,14 @@ from op_builder.store.request import Request
 
 class Outdated(OpBuilderError):
     """A binary is needed whose sources have been edited since the op was loaded."""
+
+
+def _binary(spec: Spec, library: Library) -> Binary:
+    if spec.base.traits.has_host_code:
+        return Binary(library)
+    from op_builder.live.device_binary import DeviceBinary  # a hit for a kernel op does without it
+
+    return DeviceBinary(library, spec)
 
 
 class Variants:
@@ -59,7 +68,7 @@ class Variants:
         library = resolve.library(spec)
         if library is None:
             return None
-        binary = Binary(library)
+        binary = _binary(spec, library)
         if spec.tuning or spec.hooks.specialize:
             self._pin(spec, binary)
         return binary

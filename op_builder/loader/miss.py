@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import importlib
 import json
 import os
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 
 from op_builder import console, files, options
-from op_builder.engines import aten, build, jobs
+from op_builder.engines import jobs, notes
 from op_builder.engines.snapshot import Edited, Stamps
 from op_builder.errors import CompileError, OpBuilderError, Unavailable
 from op_builder.loader import search
@@ -35,7 +36,7 @@ def _from_remote(spec: Spec, request: Request) -> Entry | None:
 
 
 def _failure_file(request: Request) -> str:
-    return os.path.join(build.notes_folder(request), "failure.json")
+    return os.path.join(notes.folder(request), "failure.json")
 
 
 def _last_failure(request: Request) -> list[str]:
@@ -56,7 +57,10 @@ def _compile(spec: Spec, request: Request, refused: Sequence[Verdict], stamps: S
         spec.vet()
         if shipped:
             console.say(f"not using {request.plan.name!r} as shipped ({shipped[0]})")
-        return aten.run(request, stamps) if request.plan.kind == "aten" else build.run(request, stamps)
+        # Each engine takes a while to import, and a process may never need the others.
+        engine = importlib.import_module(f"op_builder.engines.{request.plan.traits.engine}")
+        built: Entry = engine.run(request, stamps)
+        return built
     except Unavailable as error:
         if not refused:
             raise

@@ -9,6 +9,7 @@ import os
 import threading
 from collections.abc import Sequence
 from types import ModuleType
+from typing import Any
 
 from op_builder import files
 from op_builder.accelerator import host, runtime
@@ -21,7 +22,8 @@ from op_builder.store.manifest import Entry
 
 class Library(Record):
     entry: Entry
-    handle: ctypes.CDLL
+    # A `ctypes.CDLL`, or for a device op a `device.kernels.Module`.
+    handle: Any
     module: ModuleType | None
     # The paths that `dlopen` knows it and all its dependencies by. Its own comes last.
     scope: tuple[str, ...] = ()
@@ -145,7 +147,18 @@ def _open_packages(entry: Entry, plan: Plan) -> None:
         raise NotOpened(str(error)) from None
 
 
+def _read_device_code(entry: Entry) -> Library:
+    from op_builder.device import archive, kernels  # a hit for another kind of op does without them
+
+    try:
+        return Library(entry, kernels.Module(entry.manifest.name, archive.decode(files.read(entry.library))), None)
+    except (OSError, files.Damaged) as error:
+        raise NotOpened(str(error)) from None
+
+
 def _open(entry: Entry, plan: Plan, dependencies: Sequence[str]) -> Library:
+    if not plan.traits.has_host_code:
+        return _read_device_code(entry)
     _check_sanitizer(plan)
     _check_registrations(entry, plan)
     if cache.is_on_network(entry.folder):
@@ -179,7 +192,7 @@ def open_library(
         _holders.update(dict.fromkeys(claims, digest))
         _by_name.setdefault(plan.name, {})[entry.folder] = entry, is_shipped
         library = copies[dependencies]
-        if shares_symbols:
+        if shares_symbols and library.scope:
             _holders[shared] = digest
             _shared.pop(library.scope[-1], None)
             _shared[library.scope[-1]] = None

@@ -21,7 +21,7 @@ FORMAT = 1
 INDEX = "bundle.json"
 MAX_BYTES = 8 * 1000**3
 MAX_FILES = 100_000
-_MEMBER = r"imported/\w+/[0-9a-f]{24}/(manifest\.json|\w+(\.so)?)|tuning/\w+/\w[\w.-]*\.json"
+_MEMBER = r"imported/\w+/[0-9a-f]{24}/(manifest\.json|\w+(\.so|\.zip)?)|tuning/\w+/\w[\w.-]*\.json"
 
 
 def write(path: str, entries: Iterable[Entry], tuning: Mapping[str, str], commits: Mapping[str, str]) -> None:

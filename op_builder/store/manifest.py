@@ -10,6 +10,7 @@ from typing import Any
 
 from op_builder import files
 from op_builder.files import Damaged as Damaged
+from op_builder.plan import TRAITS, Traits
 from op_builder.record import Record
 
 FORMAT = 1
@@ -98,8 +99,13 @@ class Entry(Record):
         return " ".join([self.manifest.recipe["backend"], *self.manifest.targets])
 
 
+def _traits(manifest: Manifest) -> Traits:
+    """A kind from a later release matches no builder, so it need only be listed."""
+    return TRAITS.get(manifest.recipe["kind"], TRAITS["kernel"])
+
+
 def library_name(manifest: Manifest) -> str:
-    return manifest.name + ("" if "standalone" in manifest.recipe.get("modes", ()) else ".so")
+    return manifest.name + ("" if "standalone" in manifest.recipe.get("modes", ()) else _traits(manifest).suffix)
 
 
 def encode_record(fields: dict[str, Any]) -> bytes:
@@ -148,6 +154,8 @@ def verify(entry: Entry) -> None:
 
 def verify_installed(entry: Entry) -> None:
     """For a wheel's library, whose bytes `strip` and `auditwheel` change: is it an ELF file, and all there?"""
+    if not _traits(entry.manifest).has_host_code:  # no tool changes such a file
+        return verify(entry)
     try:
         with open(entry.library, "rb") as file:
             header, size = file.read(64), os.fstat(file.fileno()).st_size

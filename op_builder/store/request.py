@@ -34,7 +34,7 @@ def recipe(plan: Plan) -> dict[str, Any]:
         "kind": plan.kind,
         "backend": plan.backend,
         # A kernel op is given its names when it is loaded.
-        "names": [] if plan.kind == "kernel" else [plan.module, plan.namespace],
+        "names": [] if plan.traits.has_schemas else [plan.module, plan.namespace],
         "sources": list(plan.sources),
         "generated": {name: files.sha256(files.encode(text)) for name, text in plan.generated.items()},
         "include_dirs": plan.portable(word for folder in plan.include_dirs for word in ("-I", folder)),
@@ -49,6 +49,7 @@ def recipe(plan: Plan) -> dict[str, Any]:
         "source_flags": {ref: plan.portable(flags) for ref, flags in plan.source_flags.items()},
         "source_targets": {ref: list(targets) for ref, targets in plan.source_targets.items()},
         "packages": [package.name for package in plan.packages],
+        "device_kernels": dict(plan.device_kernels),
     }
     return {name: value for name, value in fields.items() if value}
 
@@ -81,7 +82,7 @@ def members_of(ref: str) -> tuple[str, list[str]] | None:
 
 def abi(plan: Plan) -> dict[str, str]:
     """What must be equal between the process that built a binary and the one that loads it."""
-    found = {"machine": cpu.ARCH}
+    found = {"machine": cpu.ARCH} if plan.traits.has_host_code else {}
     if plan.kind == "aten":
         gpu = backend(plan.backend).torch_runtime()
         found["torch"] = runtime.torch_minor()
@@ -184,6 +185,11 @@ class Request:
     @cached_property
     def compilers(self) -> dict[str, str] | None:
         """A digest of each compiler that a build would run, by role; None if one is missing."""
+        if not self.plan.traits.has_host_code:
+            from op_builder.accelerator import nvrtc  # a hit for another kind of op does without it
+
+            located = nvrtc.locate()
+            return {"NVRTC": located.digest()} if located else None
         found = {"C++": host.locate_cxx()}
         if self.accelerator.device_suffixes and "host_only" not in self.plan.modes:
             found["device"] = self.accelerator.locate()

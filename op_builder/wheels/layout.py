@@ -68,7 +68,7 @@ class Layout:
         if paths and not inside and source != destination:
             name = describe.name_of(builder)
             console.say(f"the sources of {name!r} lie outside {top}, so the wheel cannot compile them")
-        if (absolute := builder.absolute_name()) and describe.kind_of(builder) != "kernel":
+        if (absolute := builder.absolute_name()) and not describe.has_schemas(builder):
             home, _, module = absolute.rpartition(".")
             path = os.path.join(self._destination(home), f"{module}.py")
             for taken in (path, os.path.join(self._source(home), f"{module}.py")):

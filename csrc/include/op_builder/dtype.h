@@ -2,9 +2,13 @@
 #pragma once
 
 #include <op_builder/complex.h>
-#include <op_builder/error.h>
 #include <op_builder/float8.h>
 #include <op_builder/half.h>
+
+// NVRTC takes no host code.
+#if !defined(__CUDACC_RTC__)
+#include <op_builder/error.h>
+#endif
 
 // The vendors' own types work with data<T>() too. Their headers are slow, so including them is left to the
 // author.
@@ -34,27 +38,36 @@ enum class DType : int32_t {
 #undef OP_BUILDER_ENUMERATOR
 };
 
+#if !defined(__CUDACC_RTC__)
 inline const char* name_of(DType dtype) {
 #define OP_BUILDER_NAME(ours, theirs) #theirs,
   static constexpr const char* names[] = {"an unsupported dtype", OP_BUILDER_DTYPES(OP_BUILDER_NAME)};
 #undef OP_BUILDER_NAME
   return names[static_cast<int32_t>(dtype)];
 }
+#endif
 
 namespace detail {
 
+#if !defined(__CUDACC_RTC__)
 #define OP_BUILDER_COUNT(ours, theirs) +1
 constexpr int32_t kDTypeCount = 1 OP_BUILDER_DTYPES(OP_BUILDER_COUNT);
 #undef OP_BUILDER_COUNT
+#endif
 
 template <class Element>
 struct KnownDType;
 
-#define OP_BUILDER_DTYPE_OF(type, dtype)         \
-  template <>                                    \
-  struct KnownDType<type> {                      \
-    static constexpr DType value = DType::dtype; \
-  }
+template <DType kDType>
+struct DTypeConstant {
+#if !defined(__CUDACC_RTC__)  // NVRTC would put each in every binary
+  static constexpr DType value = kDType;
+#endif
+};
+
+#define OP_BUILDER_DTYPE_OF(type, dtype) \
+  template <>                            \
+  struct KnownDType<type> : DTypeConstant<DType::dtype> {}
 OP_BUILDER_DTYPE_OF(bool, Bool);
 OP_BUILDER_DTYPE_OF(uint8_t, UInt8);
 OP_BUILDER_DTYPE_OF(int8_t, Int8);
@@ -92,6 +105,7 @@ struct DTypeOf : detail::KnownDType<Element> {};
 template <class Element>
 struct DTypeOf<const Element> : DTypeOf<Element> {};
 
+#if !defined(__CUDACC_RTC__)
 // Calls body(T{}) for the T among Types that is `dtype`, and raises if there is none.
 //
 //   op_builder::dispatch<float, op_builder::half>(x.dtype(), [&](auto zero) { using T = decltype(zero); ...
@@ -108,5 +122,6 @@ template <class Body>
 void dispatch_floats(DType dtype, Body&& body) {
   dispatch<float, half, bfloat16>(dtype, body);
 }
+#endif
 
 }  // namespace op_builder

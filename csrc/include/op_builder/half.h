@@ -15,7 +15,11 @@ namespace detail {
 template <class To, class From>
 OP_BUILDER_HOST_DEVICE inline To bit_cast(From from) {
   To to;
+#if defined(__CUDACC_RTC__)
+  memcpy(&to, &from, sizeof to);
+#else
   __builtin_memcpy(&to, &from, sizeof to);
+#endif
   return to;
 }
 

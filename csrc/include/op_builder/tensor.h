@@ -3,6 +3,10 @@
 // An op's macros may be as plain as T or N, so no name in these headers is one letter, or all capitals.
 #pragma once
 
+#if defined(__CUDACC_RTC__)
+#error "<op_builder/tensor.h> is host code. A device op has op_builder::half and the other types without it."
+#endif
+
 #include <op_builder/detail/owned.h>
 
 #if defined(__HIP__)
