@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 from collections.abc import Sequence
 
+from op_builder.accelerator import backend
 from op_builder.binding import definitions, schema
 from op_builder.binding.definitions import Form
 from op_builder.binding.schema import BASES, Argument, Signature
@@ -140,6 +141,9 @@ def for_plan(plan: Plan) -> dict[str, str]:
 
 
 def binding_flags(plan: Plan) -> tuple[str, ...]:
-    """Optimising the binding saves 100 ns for each tensor and doubles its compile, so only lists of them get that."""
+    """Optimising the binding saves 100 ns for each tensor, and doubles its compile.
+
+    That is worth it for lists of tensors, and free beside a device compiler, which takes longer still.
+    """
     has_lists = any(each.holds_tensor_list for signature in schema.parse(plan.schemas) for each in signature.arguments)
-    return "-std=c++17", "-O2" if has_lists else "-O0"
+    return "-std=c++17", "-O2" if has_lists or backend(plan.backend).device_suffixes else "-O0"

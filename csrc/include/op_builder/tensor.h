@@ -30,6 +30,8 @@ void run_in_parallel(int64_t begin, int64_t end, int64_t grain, void (*body)(int
 // has.
 __attribute__((weak, visibility("hidden"))) void* stream_on(int32_t device);
 
+int32_t current_gpu();
+
 inline void* stream_of(const TensorView& tensor) {
   const Launch* launch = launch_of(tensor);
   return launch ? launch->stream : stream_on(tensor.device_index());
@@ -58,9 +60,15 @@ inline CUstream_st* stream(const TensorView& tensor) {
 
 // torch's cuBLAS handle for the op's device. It is set to the current stream, and has torch's workspace.
 inline cublasContext* cublas_handle() {
-  void* handle = nullptr;
-  const auto get = detail::shim.torch_get_current_cuda_blas_handle;
-  OP_BUILDER_CHECK(get && !get(&handle), "torch gave no cuBLAS handle");
+  using detail::shim;
+  void *handle = nullptr, *guard = nullptr;
+  // torch puts off a switch to a GPU that it has not used yet, so it may take another for the current one.
+  if (shim.torch_get_current_cuda_blas_handle &&
+      !shim.aoti_torch_create_device_guard(detail::current_gpu(), &guard)) {
+    shim.torch_get_current_cuda_blas_handle(&handle);
+    shim.aoti_torch_delete_device_guard(guard);
+  }
+  OP_BUILDER_CHECK(handle, "torch gave no cuBLAS handle");
   return static_cast<cublasContext*>(handle);
 }
 #elif defined(OP_BUILDER_ROCM)

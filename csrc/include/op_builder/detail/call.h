@@ -69,8 +69,10 @@ struct Call {
   // Between these two, the author's function runs without Python's lock.
   void enter() {
     if (device >= 0) {
-      if (shim.aoti_torch_create_device_guard(device, &guard))
+      // torch's guard would cost a sixth of a small call.
+      if (current_gpu() != device && shim.aoti_torch_create_device_guard(device, &guard)) {
         fail("torch cannot switch to the GPU of %s", first);
+      }
       launch.stream = stream_on(device);
     }
     if (objects) thread = python.PyEval_SaveThread();

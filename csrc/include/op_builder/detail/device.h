@@ -4,6 +4,7 @@
 #include <op_builder/tensor.h>
 
 #if defined(OP_BUILDER_CUDA)
+extern "C" int cudaGetDevice(int*);
 extern "C" int cudaGetLastError();
 extern "C" const char* cudaGetErrorString(int);
 #elif defined(OP_BUILDER_ROCM)
@@ -21,6 +22,15 @@ constexpr const char* kGpuType = "cuda";
 #else
 constexpr const char* kGpuType = "none";
 #endif
+
+// The GPU that a launch would go to, or -1 where only torch can tell.
+int32_t current_gpu() {
+  int device = -1;
+#if defined(OP_BUILDER_CUDA)
+  if (cudaGetDevice(&device)) device = -1;
+#endif
+  return device;
+}
 
 // The error of a launch since the last time that this was asked, or null.
 inline const char* take_launch_error() {
