@@ -83,3 +83,8 @@ class SYCLOpBuilder(OpBuilder):
             found["defines"] = ["USE_MKL_GEMM", "MKL_ILP64"]
             found["link_flags"] = ["-lmkl_sycl_blas", "-lmkl_intel_ilp64", "-lmkl_sequential", "-lmkl_core"]
         return found
+
+
+def class_for(name: str) -> type[OpBuilder]:
+    """The class in this module that builds for a back end."""
+    return next(each for each in OpBuilder.__subclasses__() if each.__module__ == __name__ and name == each._BACKEND)

@@ -50,6 +50,7 @@ class OpBuilder:
     error_log: str | None = None
 
     _BACKEND = "cpu"
+    _TITLE: str | None = None
     # The `Space` that `tuning.autotune` attaches.
     _tuning: Any = None
 

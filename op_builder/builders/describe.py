@@ -37,7 +37,8 @@ _asked: ContextVar[Asked | None] = ContextVar("op_builder.asked", default=None)
 
 
 def title(builder: Builder) -> str:
-    return f"{type(builder).__module__}:{type(builder).__qualname__}"
+    """What errors call it."""
+    return builder._TITLE or f"{type(builder).__module__}:{type(builder).__qualname__}"
 
 
 def _identifier(builder: Builder, what: str, value: object) -> str:

@@ -11,8 +11,7 @@ from typing import Any
 
 from op_builder import files, options
 from op_builder.accelerator.base import Accelerator
-from op_builder.builders import describe, loading, specify
-from op_builder.builders.backends import CUDAOpBuilder, SYCLOpBuilder
+from op_builder.builders import backends, describe, loading, specify
 from op_builder.builders.base import OpBuilder, StrPath
 from op_builder.errors import OpBuilderError
 from op_builder.loader import resolve
@@ -27,13 +26,11 @@ Sources = str | Sequence[str] | None
 class _Call(OpBuilder):
     """One call's arguments, as a builder. Calls that differ only in the text of their sources are edits of one op."""
 
+    _TITLE = "a call of load() or load_inline()"
+
     def __init__(self, name: str, flags: Sequence[Flags], given: Mapping[str, Any]) -> None:
-        self.name, self.ROOT, self.kernel_schemas, self.sets = (
-            name,
-            os.getcwd(),
-            given["schemas"],
-            given["specializations"],
-        )
+        self.name, self.ROOT = name, os.getcwd()
+        self.kernel_schemas, self.sets = given["schemas"], given["specializations"]
         hooks = {hook: given[hook] for hook in Hooks._fields if given[hook]}
         if hooks and not self.kernel_schemas and set(hooks) != {"outputs"}:
             raise OpBuilderError(f"{', '.join(hooks)} of {name!r} serve only a kernel op. Pass its `schemas` too.")
@@ -74,7 +71,7 @@ class _Call(OpBuilder):
         return self.ldflags or []
 
     def _accelerator(self) -> Accelerator:
-        return {"cuda": CUDAOpBuilder, "xpu": SYCLOpBuilder}.get(self._BACKEND, OpBuilder)()._accelerator()
+        return backends.class_for(self._BACKEND)()._accelerator()
 
     def _device_args(self) -> Iterable[str]:
         own = describe.texts(self, "device flags", self.sycl_cflags if self._BACKEND == "xpu" else self.cuda_cflags)
@@ -184,10 +181,6 @@ def load(
     >>> lltm = op_builder.load("lltm", ["lltm.cpp"], extra_cflags=["-O2"])
     """
     given = dict(locals())
-    if sys.platform != "linux":
-        from op_builder.builders import handoff
-
-        return handoff.load(**given)
     paths = [sources] if isinstance(sources, (str, os.PathLike)) else list(sources)
     flags = extra_cflags, extra_cuda_cflags, extra_sycl_cflags, extra_ldflags
     call = _Call(name, flags, given)
@@ -247,10 +240,6 @@ def load_inline(
     >>> ops = op_builder.load_inline("fill", source, schemas=["fill(Tensor(a!) x) -> ()"])
     """
     given = dict(locals())
-    if sys.platform != "linux":
-        from op_builder.builders import handoff
-
-        return handoff.load_inline(**given)
     if schemas and functions is not None:
         raise OpBuilderError("pass `schemas` or `functions`, not both: schemas name a kernel op's functions.")
     parts = {

@@ -115,10 +115,3 @@ def test_schemas_make_a_kernel_op_and_the_callers_list_stays():
         unique_name(), sources, schemas=["one(Tensor x) -> Tensor"], outputs=lambda op, x: x.new_empty(1)
     )
     assert ops.one(torch.zeros(3)).tolist() == [1] and len(sources) == 1
-
-
-def test_off_linux_the_call_goes_to_torch(monkeypatch):
-    monkeypatch.setattr(cpp_extension, "load", lambda **arguments: arguments)
-    monkeypatch.setattr(sys, "platform", "darwin")
-    passed = op_builder.load("name", ["a.cpp"], verbose=True)
-    assert (passed["sources"], passed["verbose"], "schemas" in passed) == (["a.cpp"], True, False)
