@@ -1,6 +1,8 @@
 """`examples/package` runs in the wheels' tests."""
 
 import json
+import os
+import runpy
 import subprocess
 import sys
 from importlib.util import find_spec
@@ -8,11 +10,13 @@ from importlib.util import find_spec
 import pytest
 import torch
 
+import op_builder
 from tests.support import REPO, needs_stable_abi, require
 
 
 def run(name):
-    command = ["env", f"PYTHONPATH={REPO}", sys.executable, REPO / "examples" / name]
+    search = os.pathsep.join(filter(None, [str(REPO), os.environ.get("PYTHONPATH")]))
+    command = ["env", f"PYTHONPATH={search}", sys.executable, REPO / "examples" / name]
     done = subprocess.run(command, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     return done.stdout.splitlines()
@@ -29,8 +33,10 @@ def test_one_op_of_each_kind(kind):
 @pytest.mark.parametrize(
     "name", ["selection/above", "specialized/softmax", pytest.param("cublas/linear", marks=pytest.mark.gpu, id="gpu")]
 )
-def test_an_example_that_checks_itself(name):
-    assert run(f"{name}.py")[0].startswith("agrees with torch on")
+def test_an_example_that_checks_itself(name, capsys):
+    with op_builder.options.override(name_suffix="_script"):  # other tests import it under its own name
+        runpy.run_path(str(REPO / "examples" / f"{name}.py"), run_name="__main__")
+    assert capsys.readouterr().out.startswith("agrees with torch on")
 
 
 def test_the_demo():

@@ -91,6 +91,7 @@ def test_the_cublas_call_on_a_gpu(example):
 @pytest.mark.parametrize(
     ("path", "builder"), [("selection/above", "AboveCUDA"), ("specialized/softmax", "SoftmaxCUDA")]
 )
+@pytest.mark.toolchains
 def test_the_cuda_sources_compile(example, path, builder, monkeypatch):
     require_toolchain("cuda")
     monkeypatch.setenv("TORCH_CUDA_ARCH_LIST", "9.0")

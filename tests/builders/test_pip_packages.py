@@ -11,7 +11,7 @@ import op_builder
 from op_builder.accelerator import runtime
 from op_builder.builders import packages, shipping
 from op_builder.store import bundle
-from tests.support import kernel_op, needs_stable_abi, require, require_toolchain, run_python, unique_name
+from tests.support import define, needs_stable_abi, require, require_toolchain, run_python, unique_name
 
 
 def install(site, distribution, files):
@@ -93,8 +93,10 @@ def test_cutlass_from_pip(monkeypatch):
     require_toolchain("cuda")
     require(packages.find("nvidia-cutlass").include_dirs, "nvidia-cutlass")
     monkeypatch.setenv("TORCH_CUDA_ARCH_LIST", "8.0")
-    source = """#include <cute/layout.hpp>
+    source = """#include <op_builder/tensor.h>
+    #include <cute/layout.hpp>
     __global__ void at_1_2(int* x) { *x = cute::make_layout(cute::make_shape(4, 8))(1, 2); }
-    void run(TensorView x) { at_1_2<<<1, 1, 0, stream(x)>>>(x.data<int>()); }"""
-    hooks = {"base": op_builder.CUDAOpBuilder, "file": "op.cu", "pip_packages": ["nvidia-cutlass"]}
-    assert b"at_1_2" in kernel_op(source, "run(Tensor(a!) x) -> ()", **hooks).build().read_bytes()
+    void run(op_builder::TensorView x) { at_1_2<<<1, 1, 0, op_builder::stream(x)>>>(x.data<int>()); }"""
+    hooks = {"generated_sources": {"op.cu": source}, "schemas": ["run(Tensor(a!) x) -> ()"]}
+    builder = define(op_builder.CUDAOpBuilder, unique_name(), pip_packages=["nvidia-cutlass"], **hooks)
+    assert b"at_1_2" in builder.build().read_bytes()

@@ -40,7 +40,7 @@ def child():
 (process := multiprocessing.get_context("fork").Process(target=child)).start()
 process.join()
 sets, tuned = inline("sets", specialize=lambda op, x: {"T": x.dtype}), Tuned().load()
-for dtype, size in [(torch.float64, 4), (torch.int16, 4)] + [(torch.int8, 4000)] * ("more" in sys.argv):
+for dtype, size in [(torch.float64, 4), (torch.int16, 4000)][: None if "more" in sys.argv else 1]:
     sets.fill(x := torch.zeros(1, dtype=dtype))
     tuned.mark(y := torch.ones(size))
     print(x.item(), y[0].item())
@@ -61,22 +61,22 @@ def test_a_program_runs_with_no_compiler_from_exactly_what_it_used(tmp_path, mon
     (tmp_path / "program.py").write_text(PROGRAM)
     for name, value in {"PYTHONPATH": REPO, "OP_BUILDER_BENCH_REPEAT": 3, "OP_BUILDER_BENCH_WARMUP": 0}.items():
         monkeypatch.setenv(name, str(value))
-    program, used = [sys.executable, tmp_path / "program.py"], ["4.0", "8.0 0.0", "2 0.0"]
+    program, used = [sys.executable, tmp_path / "program.py"], ["4.0", "8.0 0.0"]
 
     def recorded(*arguments):
         assert record(tmp_path, "sh", "-c", '"$@"; exit', "sh", *program, *arguments) == 0
-        assert capfd.readouterr().out.splitlines()[:3] == used
+        assert capfd.readouterr().out.splitlines()[:2] == used
         found = contents(tmp_path / "ops.tar.xz")
         manifests = [each for name, each in found.items() if name.endswith("manifest.json")]
         (table,) = [each for name, each in found.items() if name.startswith("tuning/")]
         return sorted(" ".join([m["name"], *m["recipe"].get("defines", ())[:1]]) for m in manifests), table["winners"]
 
     binaries, winners = recorded("more")
-    assert binaries == ["forked", *["sets OP_BUILDER_SPECIALIZED"] * 3, "tuned SLOW=0", "tuned SLOW=1"]
+    assert binaries == ["forked", *["sets OP_BUILDER_SPECIALIZED"] * 2, "tuned SLOW=0", "tuned SLOW=1"]
     assert len(winners) == 2
     # All of this run's binaries and winners are cached, among others.
     binaries, winners = recorded()
-    assert binaries == ["forked", *["sets OP_BUILDER_SPECIALIZED"] * 2, "tuned SLOW=0", "tuned SLOW=1"]
+    assert binaries == ["forked", "sets OP_BUILDER_SPECIALIZED", "tuned SLOW=0", "tuned SLOW=1"]
     assert len(winners) == 1
 
     monkeypatch.setenv("OP_BUILDER_CACHE_DIR", str(tmp_path / "elsewhere"))

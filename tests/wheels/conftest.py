@@ -39,15 +39,8 @@ def run(*command, cwd, fails=False, **variables):
 class Environment:
     def __init__(self, folder, python=sys.executable):
         self.folder, self.python = folder, folder / "bin" / "python"
-        run(
-            python,
-            "-m",
-            "venv",
-            "--without-pip",
-            *["--system-site-packages"] * (python != sys.executable),
-            folder,
-            cwd="/",
-        )
+        shared = [] if python == sys.executable else ["--system-site-packages"]
+        run(python, "-m", "venv", "--without-pip", *shared, folder, cwd="/")
         (self.site,) = folder.glob("lib/python*/site-packages")
         if python == sys.executable:
             for path in _top_level("numpy", _top_level("torch", set())):

@@ -43,6 +43,7 @@ def source(tmp_path):
     return tmp_path / "source"
 
 
+@pytest.mark.toolchains
 @pytest.mark.parametrize("backend", ["scikit_build_core", "uv"])
 def test_the_documented_recipes_give_a_wheel_that_needs_no_compiler(backend, source, tmp_path):
     require(find_spec(backend) and find_spec("wheel"), f"{backend} and wheel")
