@@ -3,6 +3,7 @@
 
 #include <op_builder/tensor.h>
 
+#include <cmath>
 #include <optional>
 
 namespace adam {
@@ -14,8 +15,12 @@ using Tensors = op_builder::Span<TensorView>;
 struct Decay {
   float kept, taken, logarithm;
 
+  // This, or the beta that is in memory.
+  OP_BUILDER_HOST_DEVICE Decay or_at(const float* beta) const {
+    return beta ? Decay{*beta, 1 - *beta, std::log(*beta)} : *this;
+  }
   // 1 - beta^step, in a form that loses no digits in float.
-  OP_BUILDER_HOST_DEVICE float correction(float step) const { return -__builtin_expm1f(step * logarithm); }
+  OP_BUILDER_HOST_DEVICE float correction(float step) const { return -std::expm1(step * logarithm); }
 };
 
 // What all tensors of a step share.
@@ -49,28 +54,31 @@ inline Vector root(Vector values) {
 // One tensor's step.
 class Rule {
  public:
+  // It copies members, not the settings: nvcc 13.0 drops a store to a copy of a kernel's argument.
   template <class T>
-  OP_BUILDER_HOST_DEVICE Rule(const Settings& settings, const Tensor<T>& tensor) : s_(settings) {
-    const auto decay = [](float beta) { return Decay{beta, 1 - beta, __builtin_logf(beta)}; };
-    if (s_.in_memory[0]) s_.lr = *s_.in_memory[0];
-    if (s_.in_memory[1]) s_.mean = decay(*s_.in_memory[1]);
-    if (s_.in_memory[2]) s_.square = decay(*s_.in_memory[2]);
+  OP_BUILDER_HOST_DEVICE Rule(const Settings& s, const Tensor<T>& tensor)
+      : mean_(s.mean.or_at(s.in_memory[1])),
+        square_(s.square.or_at(s.in_memory[2])),
+        eps_(s.eps),
+        sign_(s.sign) {
+    const float lr = s.in_memory[0] ? *s.in_memory[0] : s.lr;
     const float step = (tensor.steps_in_memory ? *tensor.steps_in_memory : tensor.steps) + 1;
-    step_size_ = s_.lr / s_.mean.correction(step);
-    root_correction_ = 1 / root(s_.square.correction(step));
-    shrink_ = s_.decoupled ? s_.lr * s_.weight_decay : 0;
+    step_size_ = lr / mean_.correction(step);
+    root_correction_ = 1 / root(square_.correction(step));
+    shrink_ = s.decoupled ? lr * s.weight_decay : 0;
+    penalty_ = s.decoupled ? 0 : s.weight_decay;
   }
 
   // V is float, or a vector of floats. `largest` must be 0 without amsgrad. Returns the new parameter.
   template <class V>
   OP_BUILDER_HOST_DEVICE V updated(V param, V grad, V& mean, V& square, V& largest) const {
-    grad *= s_.sign;
-    if (!s_.decoupled && s_.weight_decay != 0) grad += s_.weight_decay * param;
+    grad *= sign_;
+    if (penalty_ != 0) grad += penalty_ * param;
     // From the nearer end, so that a small gradient is not lost in a large mean.
-    mean = s_.mean.taken < 0.5f ? mean + s_.mean.taken * (grad - mean) : grad - s_.mean.kept * (grad - mean);
-    square = s_.square.kept * square + s_.square.taken * grad * grad;
+    mean = mean_.taken < 0.5f ? mean + mean_.taken * (grad - mean) : grad - mean_.kept * (grad - mean);
+    square = square_.kept * square + square_.taken * grad * grad;
     largest = largest > square || largest != largest ? largest : square;
-    const V change = step_size_ * mean / (root(largest) * root_correction_ + s_.eps);
+    const V change = step_size_ * mean / (root(largest) * root_correction_ + eps_);
     // An infinite parameter stays so, as in torch. Subtracting its decay would make it NaN.
     const V finite = param - param == 0 ? param : V{};
     return param - (shrink_ * finite + change);
@@ -84,8 +92,8 @@ class Rule {
   }
 
  private:
-  Settings s_;
-  float step_size_, root_correction_, shrink_;
+  Decay mean_, square_;
+  float eps_, sign_, step_size_, root_correction_, shrink_, penalty_;
 };
 
 // Tensors of one dtype, cut into chunks. A kernel takes it by value, so no table is copied to the device.
@@ -166,9 +174,7 @@ struct Step {
   }
 
   Settings settings() const {
-    const auto decay = [](double beta) {
-      return Decay{float(beta), float(1 - beta), float(__builtin_log(beta))};
-    };
+    const auto decay = [](double beta) { return Decay{float(beta), float(1 - beta), float(std::log(beta))}; };
     Settings made{float(numbers[0]), float(numbers[3]), float(numbers[4]), maximize ? -1.0f : 1.0f,
                   decay(numbers[1]), decay(numbers[2]), decoupled,         {}};
     for (int i = 0; i < 3; ++i) {

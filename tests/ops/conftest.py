@@ -44,7 +44,8 @@ def device(request, monkeypatch, built_once):
     monkeypatch.setenv("OP_BUILDER_NAME_SUFFIX", f"_{place}")
     with options.override(targets=place if name == "cpu" else None):
         if place not in namespaces:
-            namespaces[place] = op_builder.lazy(*(each for each in bundled.BUILDERS if name == each._BACKEND))
+            backends = ("cpu", "cuda") if place == "cuda" else (name,)  # a test may have tensors on both
+            namespaces[place] = op_builder.lazy(*(each for each in bundled.BUILDERS if each._BACKEND in backends))
         for builder in bundled.BUILDERS:
             monkeypatch.setattr(sys.modules[builder.__module__], "_ops", namespaces[place])
         torch.manual_seed(0)

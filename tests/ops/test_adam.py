@@ -145,6 +145,18 @@ def test_random_steps_saves_loads_and_changes_to_groups_match_adamw(device):
             twins.check()
 
 
+@pytest.mark.parametrize("capturable", [False, True])
+def test_lr_and_betas_are_read_from_tensors_on_the_device(device, capturable):
+    theirs = copies(ours := parameters(device))
+    lr, *betas = rates = torch.tensor([0.1, 0.75, 0.875], device=device)
+    fused, plain = FusedAdam(ours, lr, tuple(betas), capturable=capturable), torch.optim.AdamW(theirs)
+    for _ in range(3):
+        now = rates.mul_(0.75).tolist()
+        plain.param_groups[0].update(lr=now[0], betas=now[1:])
+        step_all(fused, plain)
+    torch.testing.assert_close(ours, theirs)
+
+
 def test_it_has_adamws_arguments_and_groups():
     ours, theirs = (inspect.signature(kind).parameters.values() for kind in (FusedAdam, torch.optim.AdamW))
     assert [(p.name, p.kind, p.default) for p in ours][:-1] == [(p.name, p.kind, p.default) for p in theirs]

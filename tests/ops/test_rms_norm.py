@@ -24,6 +24,25 @@ def assert_close(found, exact):
     torch.testing.assert_close(found.double(), exact, rtol=tolerance, atol=tolerance * max(scale, 1) / 4)
 
 
+def test_every_variant_is_right_and_it_tunes_only_when_asked(device, capsys):
+    """First, as it builds in parallel the variants that later tests would build one by one."""
+    rows = 2 ** ["_baseline", "_avx2", "_avx512", "_cuda", "_sycl"].index(options.name_suffix)  # they share a cache
+    x, weight = torch.randn(rows, 48, device=device), torch.randn(48, device=device)
+    rms_norm(x, weight)
+    assert "tuning" not in capsys.readouterr().err
+    with options.override(autotune=True, bench_repeat=2):
+        assert_close(rms_norm(x, weight), reference(x.double(), weight.double()))
+    assert "tuning rms_norm" in capsys.readouterr().err
+    name = {"_cuda": "cuda", "_sycl": "xpu"}.get(options.name_suffix, "cpu")
+    builder = next(each for each in bundled.BUILDERS if ("rms_norm", name) == (each.NAME, each._BACKEND))
+    spec, (signature,) = specify.spec(builder), schema.parse(builder.schemas())
+    for macros in spec.tuning.choices.values():
+        function = Variants(spec).open(spec._replace(choice=macros)).function(signature)
+        for shape in ((37, 128), (5, 1001), (3, 40_000)):
+            x, weight = (torch.randn(size, device=device).bfloat16() for size in (shape, shape[-1]))
+            assert_close(function.into(x, weight, 1e-6), reference(x.double(), weight.double()))
+
+
 def check_both_ways(x, weight):
     inputs = [each for each in (x, weight) if each is not None and each.requires_grad]
     exact = {each: each.detach().double().requires_grad_() for each in (x, weight) if each is not None}
@@ -143,24 +162,6 @@ def test_bad_arguments_are_named(device, dtype):
 def test_opcheck(device):
     x, weight = (torch.randn(size, device=device, requires_grad=True) for size in ((4, 16), 16))
     assert set(torch.library.opcheck(normalization._ops.rms_norm.default, (x, weight, 1e-6)).values()) == {"SUCCESS"}
-
-
-def test_every_variant_is_right_and_it_tunes_only_when_asked(device, capsys):
-    rows = 2 ** ["_baseline", "_avx2", "_avx512", "_cuda", "_sycl"].index(options.name_suffix)  # they share a cache
-    x, weight = torch.randn(rows, 48, device=device), torch.randn(48, device=device)
-    rms_norm(x, weight)
-    assert "tuning" not in capsys.readouterr().err
-    with options.override(autotune=True, bench_repeat=2):
-        assert_close(rms_norm(x, weight), reference(x.double(), weight.double()))
-    assert "tuning rms_norm" in capsys.readouterr().err
-    name = {"_cuda": "cuda", "_sycl": "xpu"}.get(options.name_suffix, "cpu")
-    builder = next(each for each in bundled.BUILDERS if ("rms_norm", name) == (each.NAME, each._BACKEND))
-    spec, (signature,) = specify.spec(builder), schema.parse(builder.schemas())
-    for macros in spec.tuning.choices.values():
-        function = Variants(spec).open(spec._replace(choice=macros)).function(signature)
-        for shape in ((37, 128), (5, 1001), (3, 40_000)):
-            x, weight = (torch.randn(size, device=device).bfloat16() for size in (shape, shape[-1]))
-            assert_close(function.into(x, weight, 1e-6), reference(x.double(), weight.double()))
 
 
 @pytest.mark.gpu
