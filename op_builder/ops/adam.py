@@ -19,8 +19,7 @@ from op_builder.ops.bundled import Bundled, OnCPU, OnGPU, OnSYCL, register
 
 
 class _Adam(Bundled):
-    NAME = FOLDER = "fused_adam"
-    BUILD_VAR = "OP_BUILDER_BUILD_FUSED_ADAM"
+    NAME = "fused_adam"
 
     def schemas(self) -> Iterable[str]:
         # The steps so far are in one of two lists, and the op advances only those on the host. `numbers` are lr, the

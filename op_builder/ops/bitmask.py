@@ -15,8 +15,7 @@ _BACKENDS = ("auto", "cpu", "cuda", "triton", "torch_compile", "torch_native")
 
 
 class _Bitmask(Bundled):
-    NAME = FOLDER = "token_bitmask"
-    BUILD_VAR = "OP_BUILDER_BUILD_TOKEN_BITMASK"
+    NAME = "token_bitmask"
 
     def schemas(self) -> Iterable[str]:
         return ["apply_token_bitmask(Tensor(a!) logits, Tensor bitmask, int vocab_size, Tensor? indices) -> ()"]

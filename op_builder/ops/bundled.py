@@ -17,8 +17,14 @@ BUILDERS: list[OpBuilder] = []
 class Bundled(OpBuilder):
     NAMESPACE = "op_builder"
     ROOT = os.path.join(os.path.dirname(os.path.dirname(os.path.abspath(__file__))), "csrc")
-    FOLDER: str
+    #: By default, `NAME`. The ops of one folder share the variable that prebuilds them.
+    FOLDER = ""
     SUFFIX: str
+
+    def __init_subclass__(cls) -> None:
+        if cls.NAME:
+            cls.FOLDER = cls.FOLDER or cls.NAME
+            cls.BUILD_VAR = f"OP_BUILDER_BUILD_{cls.FOLDER.upper()}"
 
     def sources(self) -> Iterable[str]:
         return [f"{self.FOLDER}/{self.NAME}{self.SUFFIX}"]

@@ -45,8 +45,7 @@ def _is_transformed() -> bool:
 
 
 class _Forward(Bundled):
-    NAME = FOLDER = "rms_norm"
-    BUILD_VAR = "OP_BUILDER_BUILD_RMS_NORM"
+    NAME = "rms_norm"
 
     def schemas(self) -> Iterable[str]:
         return ["rms_norm(Tensor x, Tensor? weight, float eps) -> Tensor"]
@@ -115,7 +114,9 @@ class RmsNormSYCL(_Forward, OnSYCL):
 
 
 class _Backward(Bundled):
-    NAME, FOLDER, BUILD_VAR = "rms_norm_backward", _Forward.FOLDER, _Forward.BUILD_VAR
+    """An op of its own, so that it is not built again for each variant of the forward."""
+
+    NAME, FOLDER = "rms_norm_backward", "rms_norm"
 
     def schemas(self) -> Iterable[str]:
         return [
