@@ -17,10 +17,10 @@ struct Decay {
 
   // This, or the beta that is in memory.
   OP_BUILDER_HOST_DEVICE Decay or_at(const float* beta) const {
-    return beta ? Decay{*beta, 1 - *beta, std::log(*beta)} : *this;
+    return beta ? Decay{*beta, 1 - *beta, logf(*beta)} : *this;
   }
   // 1 - beta^step, in a form that loses no digits in float.
-  OP_BUILDER_HOST_DEVICE float correction(float step) const { return -std::expm1(step * logarithm); }
+  OP_BUILDER_HOST_DEVICE float correction(float step) const { return -expm1f(step * logarithm); }
 };
 
 // What all tensors of a step share.
@@ -174,7 +174,7 @@ struct Step {
   }
 
   Settings settings() const {
-    const auto decay = [](double beta) { return Decay{float(beta), float(1 - beta), float(std::log(beta))}; };
+    const auto decay = [](double beta) { return Decay{float(beta), float(1 - beta), float(log(beta))}; };
     Settings made{float(numbers[0]), float(numbers[3]), float(numbers[4]), maximize ? -1.0f : 1.0f,
                   decay(numbers[1]), decay(numbers[2]), decoupled,         {}};
     for (int i = 0; i < 3; ++i) {
