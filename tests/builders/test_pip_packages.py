@@ -8,9 +8,10 @@ import sys
 import pytest
 
 import op_builder
-from op_builder.accelerator import runtime
+from op_builder.accelerator import nvrtc, runtime
 from op_builder.builders import packages, shipping
 from op_builder.store import bundle
+from tests.device.support import AXPY, axpy
 from tests.support import define, needs_stable_abi, require, require_toolchain, run_python, unique_name
 
 
@@ -67,6 +68,18 @@ def test_a_shipped_binary_finds_the_libraries_elsewhere_and_needs_no_headers(ker
     """
     shown = run_python(kernel.script(code), OP_BUILDER_JIT=0, PATH="").stdout
     assert "Run `pip install some-vendor`" in shown and shown.endswith("\n1111")
+
+
+@needs_stable_abi
+def test_a_device_op_takes_their_headers_too(tmp_path, monkeypatch):
+    require(nvrtc.locate(), "NVRTC")
+    install(tmp_path, "first", {"first/include/other.h": ""})
+    install(tmp_path, "second", {"second/include/api.h": "#define SCALE 2"})
+    monkeypatch.syspath_prepend(tmp_path)
+    builder = axpy("#include <api.h>\n" + AXPY.replace("+ a *", "+ SCALE *"), pip_packages=["first", "second"])
+    before = builder.build().read_bytes()
+    (tmp_path / "first/include/api.h").write_text("#define SCALE 3")
+    assert builder.build().read_bytes() != before
 
 
 def test_a_missing_package_is_named_when_the_build_needed_it(kernel):

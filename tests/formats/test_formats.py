@@ -26,13 +26,17 @@ print(sample.Sample().explain())
 """
 
 
+def install(origin, number, module, folder):
+    if origin == "prebuilt":
+        shutil.unpack_archive(HERE / f"{number}/sample-{number}-py3-none-linux_x86_64.whl", folder, "zip")
+    else:
+        shutil.copy(HERE / module, folder)
+        assert not main(["cache", "import", f"{HERE}/{number}/bundle.tar.xz"])
+
+
 @pytest.mark.parametrize("origin", ["prebuilt", "bundle"])
 def test_a_wheel_and_a_bundle_of_format_1_with_their_winners_and_heuristic(origin, tmp_path):
-    if origin == "prebuilt":
-        shutil.unpack_archive(HERE / "1/sample-1-py3-none-linux_x86_64.whl", tmp_path, "zip")
-    else:
-        shutil.copy(HERE / "sample.py", tmp_path)
-        run_python(f"from op_builder.cli import main; assert not main(['cache', 'import', '{HERE}/1/bundle.tar.xz'])")
+    install(origin, 1, "sample.py", tmp_path)
     shown = run_python(CALLS, cwd=tmp_path, OP_BUILDER_JIT=0).stdout
     assert shown.split()[:3] == ["2", "2", "1"] and f"comes from {origin}" in shown
     assert all(f"served by {each}" in shown for each in ("stored winner", "learned heuristic", "default"))
@@ -63,11 +67,7 @@ print(sample_2.Sample().explain())
 
 @pytest.mark.parametrize("origin", ["prebuilt", "bundle"])
 def test_a_wheel_and_a_bundle_whose_binaries_have_protocol_2(origin, tmp_path):
-    if origin == "prebuilt":
-        shutil.unpack_archive(HERE / "2/sample-2-py3-none-linux_x86_64.whl", tmp_path, "zip")
-    else:
-        shutil.copy(HERE / "sample_2.py", tmp_path)
-        assert not main(["cache", "import", f"{HERE}/2/bundle.tar.xz"])
+    install(origin, 2, "sample_2.py", tmp_path)
     shown = run_python(CALLS_2, cwd=tmp_path, OP_BUILDER_JIT=0).stdout
     assert shown.splitlines()[:3] == [
         *["[12.0, 12.0, 12.0, 12.0] [2, 2, 2] [4.0] True [4, 0, 0] 7"] * 2,

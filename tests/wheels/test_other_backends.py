@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 
+from op_builder.accelerator import nvrtc
 from op_builder.cli import main
 from tests.support import REPO, Project, needs_stable_abi, require
 from tests.wheels.conftest import run
@@ -87,3 +88,21 @@ def test_a_second_run_replaces_the_binaries_and_a_wrong_folder_is_named(source, 
     ]
     for wrong, message in ((package, "is a package. Give the folder that"), (package / "op.cpp", "is not a folder")):
         assert main([*command, str(wrong)]) == 1 and message in capsys.readouterr().err
+
+
+def test_a_device_op_is_laid_out_and_found_like_any_other(tmp_path, monkeypatch, capsys):
+    require(nvrtc.locate(), "NVRTC")
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    (package := tmp_path / f"package_{os.urandom(4).hex()}").mkdir()
+    (package / "fill.cu").write_text("__global__ void fill(float* x) { *x = 1; }")
+    (package / "__init__.py").write_text("""import op_builder
+class Fill(op_builder.CUDAOpBuilder):
+    NAME = "fill"
+    def sources(self): return ["fill.cu"]
+    def schemas(self): return ["fill(Tensor(a!) x) -> ()"]
+    def device_kernels(self): return ["fill"]
+    def launch(self, op, kernels, x): kernels.fill(x, grid=1, block=1)
+""")
+    named = [f"{package}/__init__.py:Fill", "--targets", "9.0"]
+    assert main(["build", *named, "--into", str(tmp_path)]) == main(["explain", *named]) == 0
+    assert f"comes from prebuilt: {package}/_prebuilt_ops/fill/" in capsys.readouterr().out
