@@ -208,6 +208,7 @@ template <class Tuple, size_t... Index, class... Types>
 struct TupleCaster<Tuple, std::index_sequence<Index...>, Types...> {
   std::conditional_t<(std::is_reference_v<Types> || ...), std::nullptr_t, Tuple> value;
   bool load(Object object, bool convert) {
+    static_assert(!is_one_of<at::IntArrayRef, Types...>, "the list would not outlive its conversion");
     const Owned items(items_of_tuple(object));
     if (!items.get() || length(items.get()) != sizeof...(Types)) return false;
     const Object objects[] = {item(items.get(), Index)...};

@@ -9,9 +9,9 @@ from functools import partial
 
 from op_builder import console, files
 from op_builder.accelerator import runtime
-from op_builder.engines import build
-from op_builder.engines.light_build import LightBuild, Unfit, own_texts
-from op_builder.engines.snapshot import Stamps
+from op_builder.engines import build, includes
+from op_builder.engines.light_build import LightBuild, Unfit
+from op_builder.engines.snapshot import Edited, Snapshot, Stamps
 from op_builder.light import fitness, headers, names
 from op_builder.store import cache
 from op_builder.store.manifest import Entry
@@ -25,7 +25,9 @@ def _suggest(request: Request) -> None:
     marker = cache.path("probes", "light-headers-suggested")
     if os.path.exists(marker) or fitness.objection_to_plan(request.plan):
         return
-    named = names.scan(own_texts(request).values())
+    snapshot = Snapshot(request, {})
+    refs = [ref for ref, digest in includes.own_files(request).items() if digest]
+    named = names.scan(snapshot.text(ref).decode(errors="replace") for ref in refs)
     if "PYBIND11_MODULE" not in named.used:
         return
     if not fitness.probably_missing(named, headers.generate(named, runtime.torch_folder("include"))):
@@ -38,7 +40,7 @@ def run(request: Request, stamps: Stamps) -> Entry:
     if not plan.light_headers:
         entry = build.run(request, stamps)
         if time.monotonic() - started > _SLOW_SECONDS:
-            with suppress(OSError):
+            with suppress(OSError, Edited):
                 _suggest(request)
         return entry
     try:

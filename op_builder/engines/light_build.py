@@ -12,7 +12,7 @@ from contextlib import suppress
 from op_builder import files
 from op_builder.accelerator import runtime
 from op_builder.accelerator.base import Toolchain
-from op_builder.engines import build, context, includes, link_inputs, precompiled
+from op_builder.engines import build, context, link_inputs, precompiled
 from op_builder.engines.build import Build, Unit
 from op_builder.engines.commands import Commands
 from op_builder.engines.snapshot import Inputs
@@ -39,18 +39,6 @@ class Unfit(Exception):
 
 def _lacking(name: str, line: str | None = None) -> Unfit:
     return Unfit(f"they lack {name}", name, line)
-
-
-def own_texts(request: Request) -> dict[str, str]:
-    """By ref, the author's files. They are read again, so a build must check that they have stayed the same."""
-    plan, texts = request.plan, {}
-    for ref, digest in includes.own_files(request).items():
-        with suppress(OSError):
-            if ref.startswith(GENERATED) and digest:
-                texts[ref] = plan.generated[ref.partition("/")[2]]
-            elif digest:
-                texts[ref] = files.read(plan.path(ref)).decode(errors="replace")
-    return texts
 
 
 def _flags_as_code(plan: Plan) -> str:
@@ -90,7 +78,9 @@ class LightBuild(Build):
 
     def write_headers(self) -> None:
         """Raises `Unfit` where compiling would be in vain, or could give another op than torch's headers do."""
-        self.texts = own_texts(self.request)
+        expected = (self.compile_inputs.expected(source) for source in self.plan.sources)
+        refs = [ref for inputs in expected for ref, digest in inputs.items() if digest]
+        self.texts = {ref: self.snapshot.text(ref).decode(errors="replace") for ref in refs}
         self.names = names.scan([*self.texts.values(), _flags_as_code(self.plan)])
         if missing := _surely_missing(self.plan, self.texts):
             raise _lacking(missing)
@@ -149,10 +139,11 @@ class LightBuild(Build):
         if source is None or not (name or error.is_syntax):
             return False
         include = runtime.torch_folder("include")
+        torchs = [include, os.path.join(include, "torch/csrc/api/include")]
         if error.header:
-            return not os.path.exists(os.path.join(include, error.header))
+            return not any(os.path.exists(os.path.join(folder, error.header)) for folder in torchs)
         try:
-            real = self.preprocessed(unit, [include, os.path.join(include, "torch/csrc/api/include")])
+            real = self.preprocessed(unit, torchs)
             code = lexer.code("\n".join([*self.texts.values(), _flags_as_code(self.plan)]))
             return blame.is_authors(error, source, code, self.preprocessed(unit, [_FOLDER]), real)
         except (Failed, ValueError):  # or its flags are in a response file
@@ -184,8 +175,6 @@ class LightBuild(Build):
             raise failure if failure.timed_out else self.diagnosed(failure) from None
 
     def publish(self, units: Sequence[Unit], inputs: Inputs) -> Entry:
-        if own_texts(self.request) != self.texts:
-            raise self.snapshot.retry_knowing(list(self.texts))
         if symbol := linking.missing_symbol(self.path(build.LIBRARY)):
             raise Unfit(f"this torch does not export {symbol}", symbol)
         if self.commands.users_link_flags():

@@ -110,6 +110,7 @@ PyMODINIT_FUNC C10_CONCATENATE(PyInit_, TORCH_EXTENSION_NAME)() { return PyModul
         (PLAIN + "TORCH_LIBRARY(space, m) {}", "they lack TORCH_LIBRARY"),
         ("#include <ATen/TensorIterator.h>\n" + PLAIN, "they lack ATen/TensorIterator.h"),
         ("#if 1\n#include <torch/library.h>\n#endif\n" + PLAIN, "they lack torch/library.h"),
+        ("#define HEADER <torch/nn.h>\n#include HEADER\n" + PLAIN, "they lack torch/nn.h"),
         (HEAD + "int f() { return 1; }", "no PYBIND11_MODULE"),
         # These would compile, with other lines than under torch.
         (PLAIN + "#ifdef TORCH_LIBRARY_IMPL\n#endif", "asks the preprocessor about TORCH_LIBRARY_IMPL"),
@@ -131,6 +132,13 @@ PyMODINIT_FUNC C10_CONCATENATE(PyInit_, TORCH_EXTENSION_NAME)() { return PyModul
 def test_what_would_not_be_the_same_falls_back(text, reason, stops_at_fallback):
     with pytest.raises(FellBack, match=reason):
         builder(text).load()
+
+
+def test_a_header_on_the_users_search_path_is_read_for_names_too(tmp_path, monkeypatch, stops_at_fallback):
+    (tmp_path / "elsewhere.h").write_text("#ifdef TORCH_LIBRARY_IMPL\n#endif\n")
+    monkeypatch.setenv("CPATH", str(tmp_path))
+    with pytest.raises(FellBack, match="about TORCH_LIBRARY_IMPL"):
+        builder(PLAIN + "#include <elsewhere.h>\n").load()
 
 
 @pytest.mark.toolchains
