@@ -71,8 +71,10 @@ def first_error(output: str) -> Error | None:
     return Error(found[1], int(found[2] or found[3]), found[4], found[0] + (place[0] if place else ""))
 
 
-def _is_enclosed(before: str) -> bool:
-    """Whether what follows this start of a declaration is a parameter or an argument, and so declares nothing."""
+def _is_a_use(before: str) -> bool:
+    """Whether what follows this start of a declaration is qualified, a parameter or an argument."""
+    if before.rstrip().endswith("::"):
+        return not re.search(r"\busing\b", before)
     if re.search(r"\([\s*&]*$", before):  # as in `void (*name)()`
         return False
     in_angles = "operator" not in before and before.count("<") > before.count(">")
@@ -93,7 +95,7 @@ class Preprocessed:
 
     def _scopes_of(self, names: Set[str]) -> Iterator[tuple[str, str]]:
         """Each occurrence that may declare one of the names in a namespace, with the innermost namespace."""
-        code = _DIRECTIVE.sub("", self._text).replace("={}", "").replace("= {}", "")
+        code = ";" + _DIRECTIVE.sub("", self._text).replace("={}", "").replace("= {}", "")
         # None stands for a class or a function.
         scopes: list[str | None] = [""]
         for token in re.finditer(rf"{lexer.LITERAL}|[{{}}]|\b(?P<name>{'|'.join(sorted(names))})\b", code):
@@ -112,9 +114,9 @@ class Preprocessed:
             elif name := token["name"]:
                 last_end = max(code.rfind(end, max(0, token.start() - 2000), token.start()) for end in ";{}")
                 before = code[last_end + 1 : token.start()] if last_end >= 0 else ""
-                if re.search(r"\bfriend\b", before) and not _is_enclosed(before):
+                if re.search(r"\bfriend\b", before) and not _is_a_use(before):
                     yield name, ""
-                elif (scope := scopes[-1]) is not None and not _is_enclosed(before):
+                elif (scope := scopes[-1]) is not None and not _is_a_use(before):
                     yield name, scope
 
     def reachable(self, names: Set[str], namespaces: Set[str]) -> set[str]:
@@ -140,8 +142,14 @@ def is_authors(error: Error, source: str, code: str, light: Preprocessed, real: 
         return not real.reachable({name}, set() if is_global else identifiers | _ASSOCIATED)
     if name := error.missing:
         return not real.mentions(name.rpartition(":")[2])
+    if not error.is_syntax:
+        return False
     # Whether a name is a type or a template decides how the words after it are read.
     near = lexer.code("\n".join(source.split("\n")[max(0, error.line - 5) : error.line]))
-    names = set(lexer.IDENTIFIER.findall("\n".join([near, *re.findall(r"#[ \t]*define(?:\\\r?\n|.)*", code)])))
-    namespaces = identifiers | _ASSOCIATED
-    return error.is_syntax and not real.reachable(names - light.reachable(names, namespaces), namespaces)
+    near = "\n".join([_DIRECTIVE.sub("", near), *re.findall(r"#[ \t]*define(?:\\\r?\n|.)*", code)])
+    names, everywhere = set(lexer.IDENTIFIER.findall(near)), identifiers | _ASSOCIATED
+    qualified = names if "namespace" in identifiers else set(re.findall(r"::\s*(\w+)", near))
+    return not any(
+        real.reachable(sought - light.reachable(sought, namespaces), namespaces)
+        for sought, namespaces in ((qualified, everywhere), (names, set()))
+    )

@@ -133,6 +133,7 @@ def test_names_are_found_in_code_as_people_save_it():
 def test_only_a_name_that_no_lookup_can_reach_counts_as_undeclared():
     text = """# 1 "real.h"
 #define MACRO local
+c10::S::member f(); using c10::attr::brought;
 extern "C" { enum { constant }; int global(int parameter); }
 namespace c10 { namespace attr { int weight; } inline namespace v1 { void adl(); }
 struct S { int member; friend void hidden(S) { int local = '}'; } }; }
@@ -140,6 +141,6 @@ struct S { int member; friend void hidden(S) { int local = '}'; } }; }
 int own;
 """
     real = blame.Preprocessed(text, lambda path: path == "own.cpp")
-    every = {"MACRO", "constant", "global", "parameter", "weight", "adl", "member", "hidden", "local", "own"}
-    assert real.reachable(every, {"c10"}) == {"MACRO", "constant", "global", "adl", "hidden"}
+    every = {"MACRO", "brought", "constant", "global", "parameter", "weight", "adl", "member", "hidden", "local", "own"}
+    assert real.reachable(every, {"c10"}) == {"MACRO", "brought", "constant", "global", "adl", "hidden"}
     assert real.reachable({"weight"}, {"attr"}) == {"weight"}
