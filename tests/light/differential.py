@@ -40,7 +40,11 @@ def references(suite, name):
     cuda = {each.name: each.cuda for each in suite if each.cuda}
     with op_builder.options.override(light_headers=False):
         library = op_builder.load_inline(
-            name, cpp, _grouped(cuda, "torch/types.h") if cuda else None, is_python_module=False
+            name,
+            cpp,
+            _grouped(cuda, "torch/types.h") if cuda else None,
+            extra_cuda_cflags=["-O0"],
+            is_python_module=False,
         )
     modules = {}
     for each in suite:
