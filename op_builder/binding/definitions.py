@@ -18,7 +18,8 @@ from op_builder.binding.schema import Signature
 from op_builder.plan import GENERATED, Plan
 
 _NOT_CODE = r"""//[^\n]*|/\*.*?\*/|"(?:\\.|[^"\\\n])*"|'(?:\\.|[^'\\\n])'"""
-_OURS = r"\b(TensorView|Span|optional|string_view|Scalar|Device)\b"
+# What a parameter that takes a tensor cannot be.
+_NO_TENSOR = r"\*|^\s*(const\s+)?(float|double|bool|u?int\w*|long|unsigned|size_t|char)\b"
 
 
 class Form(NamedTuple):
@@ -56,28 +57,32 @@ def _parameters(text: str) -> list[str]:
 
 
 def _passing(parameter: str) -> str:
-    if "&" not in parameter or not re.search(_OURS, parameter):
+    if "&" not in parameter:
         return "{}"
     return "const {}&" if re.search(r"\bconst\b", parameter) else "{}&"
 
 
-def _candidates(function: str, code: str) -> Iterator[tuple[bool, list[str]]]:
-    """For each global host function of that name: whether it returns void, and its parameters."""
-    for match in re.finditer(rf"(?<![\w:.]){function}\s*\(([^();]*)\)\s*(?:->[^;{{}}]*)?[{{;]", code):
+def _candidates(function: str, code: str) -> Iterator[tuple[str, list[str]]]:
+    """For each global host function of that name that other files can call: its return type and its parameters."""
+    for match in re.finditer(rf"(?<![\w:.]){function}\s*\(([^();]*)\)\s*(?:->([^;{{}}]*))?[{{;]", code):
         before = code[: match.start()]
         head = re.split(r"[;{}]|#[^\n]*", before)[-1]
         is_global = before.count("{") == before.count("}")
-        if is_global and re.search(r"[\w>]\s*$", head) and not re.search(r"__global__|\btemplate\b", head):
-            yield bool(re.search(r"\bvoid\s*$", head)), _parameters(match[1])
+        is_helper = re.search(r"__global__|__device__|\b(template|static)\b", head)
+        if is_global and re.search(r"[\w>]\s*$", head) and not is_helper:
+            yield match[2] or head, _parameters(match[1])
 
 
 def _form(signature: Signature, codes: list[str]) -> Form:
     usual = Form(signature.is_fillable, ("{}",) * len(signature.native(signature.is_fillable).arguments))
     found = []
     for code in codes:
-        for is_void, parameters in _candidates(signature.function, code):
-            fills = signature.is_fillable and is_void
-            if len(parameters) == len(signature.native(fills).arguments):
+        for returned, parameters in _candidates(signature.function, code):
+            fills = signature.is_fillable and bool(re.search(r"\bvoid\s*$", returned))
+            arguments = signature.native(fills).arguments
+            pairs = zip(arguments, parameters, strict=False)
+            is_helper = any(each.holds_tensors and re.search(_NO_TENSOR, text) for each, text in pairs)
+            if len(parameters) == len(arguments) and not is_helper:
                 found.append(Form(fills, tuple(map(_passing, parameters))))
     return usual if usual in found or not found else found[0]
 

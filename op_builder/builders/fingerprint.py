@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import ctypes
+import os
+import sys
 from collections.abc import Mapping
 from contextlib import suppress
-from types import CodeType, FunctionType, MethodType, ModuleType
+from functools import partial
+from types import CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
 
 from op_builder import files
 
-_MARKS_OF_CODE = frozenset("\n;#(){}=")
+_MARKS_OF_CODE = frozenset("\n;#{")
 
 
 def whole(value: Any, within: tuple[int, ...] = ()) -> object:
@@ -53,10 +56,21 @@ def closure_of(function: FunctionType) -> list[object]:
     return values
 
 
+def bound_values(hook: Any) -> list[object]:
+    """What a function, a partial or a callable object was made with."""
+    if isinstance(hook, partial):
+        return [*hook.args, *hook.keywords.values(), *bound_values(hook.func)]
+    if isinstance(hook, (FunctionType, type)):
+        return closure_of(hook) if isinstance(hook, FunctionType) else []
+    return list(getattr(getattr(hook, "__self__", hook), "__dict__", {}).values())
+
+
 def constants(value: Any, mutable: bool, depth: int = 6) -> list[object]:
     """The numbers, dtypes and plain words in a value. Source code is left out, since changing that is an edit."""
-    if isinstance(value, str):
-        return [value] if _MARKS_OF_CODE.isdisjoint(value) else []
+    if isinstance(value, (str, bytes, os.PathLike)):
+        # An absolute path differs between checkouts. Where it steers a build, it counts as a source or a flag.
+        text = os.fsdecode(value)
+        return [text] if _MARKS_OF_CODE.isdisjoint(text) and not text.startswith("/") else []
     if value is None or isinstance(value, (bool, int, float)):
         return [value]
     if type(value).__name__ == "dtype" or hasattr(type(value), "_member_names_"):  # or a member of an enum
@@ -67,7 +81,11 @@ def constants(value: Any, mutable: bool, depth: int = 6) -> list[object]:
         return [(str(key), found) for key, item in value.items() if (found := constants(item, mutable, depth - 1))]
     if isinstance(value, (list, tuple)):
         return [found for item in value if (found := constants(item, mutable, depth - 1))]
-    return constants(vars(value), mutable, depth - 1) if hasattr(type(value), "__dataclass_fields__") else []
+    if isinstance(value, (set, frozenset)):
+        return [sorted(repr(constants(item, mutable, depth - 1)) for item in value)]
+    is_record = isinstance(value, SimpleNamespace) or type(value).__name__ == "Namespace"  # argparse's
+    is_record = is_record or hasattr(type(value), "__dataclass_fields__")
+    return constants(getattr(value, "__dict__", {}), mutable, depth - 1) if is_record else []
 
 
 def _names(code: CodeType) -> list[str]:
@@ -77,10 +95,20 @@ def _names(code: CodeType) -> list[str]:
     ]
 
 
+def _is_authors(other: FunctionType, caller: FunctionType) -> bool:
+    """Of the caller's package, or of none that is installed."""
+    package, callers = (str(each.__module__).partition(".")[0] for each in (other, caller))
+    is_installed = other.__code__.co_filename.startswith((sys.prefix, sys.base_prefix, "<frozen"))
+    return package == callers or not (is_installed or package in ("torch", "op_builder"))
+
+
 def code_of(hook: Any) -> list[object]:
-    """A hook's code, with that of the functions and methods of its own module that it names, and their constants."""
+    """A hook's code, with that of the author's functions and methods that it names, and their constants."""
     owner = hook.__self__ if isinstance(hook, MethodType) else None
-    pending, found = [getattr(hook, "func", hook)], list[object]()
+    pending, found = [hook], list[object]()
+    if not isinstance(hook, (FunctionType, MethodType)):
+        found.append(constants(tuple(bound_values(hook)), mutable=False))
+        pending = [hook.func if isinstance(hook, partial) else type(hook).__call__]
     for each in pending:
         function = getattr(each, "__func__", each)
         if not isinstance(function, FunctionType):
@@ -89,7 +117,8 @@ def code_of(hook: Any) -> list[object]:
         used = [*closure_of(function), *(function.__globals__.get(name) for name in names)]
         used += [getattr(type(owner), name, None) for name in names if owner]
         found += [whole(function.__code__), constants(tuple(each for each in used if each is not None), mutable=False)]
+        used += [vars(module).get(name) for module in used if isinstance(module, ModuleType) for name in names]
         for other in used:
-            if isinstance(other, FunctionType) and other.__module__ == function.__module__ and other not in pending:
+            if isinstance(other, FunctionType) and _is_authors(other, function) and other not in pending:
                 pending.append(other)
     return found

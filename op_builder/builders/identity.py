@@ -8,7 +8,6 @@ from __future__ import annotations
 import os
 import sys
 from collections.abc import Mapping
-from types import FunctionType
 from typing import Any
 
 from op_builder import files
@@ -16,6 +15,7 @@ from op_builder.builders import describe, fingerprint
 from op_builder.builders.describe import Builder
 from op_builder.spec import Hooks, Identity
 
+_CONSTANTS = "__op_builder_constants__"
 _FLAG_HOOKS = ("cxx_args", "nvcc_args", "hipcc_args", "sycl_args", "dlink_args", "extra_ldflags", "libraries_args")
 # These count only where they say something.
 _LATER_HOOKS = ("source_args", "source_targets", "pip_packages")
@@ -31,20 +31,26 @@ def _module(builder: Builder) -> str:
     return str(getattr(getattr(script, "__spec__", None), "name", None) or stem or "__main__")
 
 
-def _made_with(builder: Builder) -> list[object]:
-    """The constants of its classes and of their hooks' closures. A function that makes classes leaves them there."""
+def _constants(members: Mapping[str, Any]) -> list[object]:
     found: list[object] = []
-    classes = [each for each in type(builder).__mro__[:-1] if not each.__module__.startswith(f"{__package__}.")]
-    own_hooks = {name: value for name, value in vars(builder).items() if name in Hooks._fields}
-    for members in [own_hooks, *map(vars, classes)]:
-        for name, value in members.items():
-            if name.startswith("__") or name in ("ROOT", "schemas", "_tuning"):
-                continue
-            held = tuple(fingerprint.closure_of(value)) if isinstance(value, FunctionType) else value
+    for name, value in members.items():
+        if not name.startswith("__") and name not in ("ROOT", "schemas", "_tuning"):
+            held = tuple(fingerprint.bound_values(value)) if callable(value) else value
             # A hook that runs on each call may be counting them in a list.
             if constants := fingerprint.constants(held, mutable=name not in Hooks._fields):
                 found.append((name, constants))
     return found
+
+
+def _made_with(builder: Builder) -> list[object]:
+    """The constants of its classes and of their hooks' closures. A function that makes classes leaves them there."""
+    classes = [each for each in type(builder).__mro__[:-1] if not each.__module__.startswith(f"{__package__}.")]
+    for each in classes:
+        # Read once, so that what a class keeps later, such as its loaded op, does not turn an edit into a variant.
+        if _CONSTANTS not in vars(each):
+            setattr(each, _CONSTANTS, _constants(vars(each)))
+    own_hooks = {name: value for name, value in vars(builder).items() if name in Hooks._fields}
+    return [*_constants(own_hooks), *(constant for each in classes for constant in vars(each)[_CONSTANTS])]
 
 
 def _asked(builder: Builder, hook: str) -> Any:

@@ -36,6 +36,8 @@ class _Call(OpBuilder):
             raise OpBuilderError(f"{', '.join(hooks)} of {name!r} serve only a kernel op. Pass its `schemas` too.")
         vars(self).update(hooks)
         self.kernel_names = given["device_kernels"]
+        if "launch" in hooks and not self.kernel_names:
+            raise OpBuilderError(f"{name!r} has `launch` and no `device_kernels`. A device op needs both.")
         self.cflags, self.cuda_cflags, self.sycl_cflags, self.ldflags = flags
         self.paths: Sequence[StrPath] = []
         self.includes: Sequence[StrPath] = []

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -21,11 +22,10 @@ _BUILDERS = "__op_builder_builders__"
 
 def provider_of(builder: Builder, spec: Spec | None = None) -> Provider:
     """Without a spec, one is made at each device's first call."""
-    hooks = specify.hooks_of(builder)
+    known = identity.of(builder)
     source = partial(Spec._replace, spec) if spec else partial(specify.spec, builder)
-    return Provider(
-        builder._BACKEND, builder._accelerator(), identity.of(builder), hooks, identity.traced_code(hooks), source
-    )
+    hooks = spec.hooks if spec else specify.hooks_of(builder)
+    return Provider(builder._BACKEND, builder._accelerator(), known, hooks, identity.traced_code(hooks), source)
 
 
 def _define(pairs: Sequence[tuple[Builder, Provider]]) -> list[Op]:
@@ -71,7 +71,7 @@ def _namespace(ops: Sequence[Op]) -> Any:
 
 def load_ops(builder: Builder, spec: Spec) -> list[Op]:
     provider = provider_of(builder, spec)
-    ops = _define([(builder, provider)])
+    ops = _define([(copy.copy(builder), provider)])
     serving.load(ops, provider, spec)
     return ops
 
@@ -88,7 +88,8 @@ def fallback_for(fallback: object, op: str, is_only_op: bool) -> Callable[..., A
 
 
 def lazy(builders: Sequence[Builder], fallback: object) -> Any:
-    ops = _define([(builder, provider_of(builder)) for builder in builders])
+    # The ops keep copies, so that a builder can be changed and passed again for another variant.
+    ops = _define([(frozen, provider_of(frozen)) for frozen in map(copy.copy, builders)])
     functions = [fallback_for(fallback, op.signature.name, len(ops) == 1) for op in ops]
     if fallback is not None and not any(functions):
         names = ", ".join(op.signature.name for op in ops)

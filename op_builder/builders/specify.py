@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Mapping
 from functools import partial
 
@@ -16,9 +17,9 @@ from op_builder.spec import Hooks, Spec, Specialization
 
 
 def hooks_of(builder: Builder) -> Hooks:
-    """Those that the author defined."""
-    found = (getattr(builder, name) for name in Hooks._fields)
-    return Hooks(*(None if getattr(hook, "__module__", None) == f"{__package__}.base" else hook for hook in found))
+    """Those that the author defined. An attribute that only shares a hook's name is a parameter."""
+    found = {name: hook for name in Hooks._fields if callable(hook := getattr(builder, name))}
+    return Hooks(**{k: hook for k, hook in found.items() if getattr(hook, "__module__", None) != f"{__package__}.base"})
 
 
 def _vet(builder: Builder) -> None:
@@ -53,11 +54,10 @@ def spec(builder: Builder, fixed: tuple[Targets, Origin] | None = None, waiting:
     for each in search.shipped_targets(name, plan.backend, home) - {plan.targets} if asked.was_read else ():
         with describe.targeting(builder, each):
             others[each] = describe.plan(builder, each, origin, builder.defines())
-    hooks = hooks_of(builder) if plan.traits.has_schemas else Hooks()
-    if bool(hooks.launch) != bool(plan.device_kernels):
-        raise OpBuilderError(
-            f"{describe.title(builder)} has only one of device_kernels() and launch(). A device op needs both."
-        )
+    # Of a copy, or changing the builder's parameters for the next variant would change this one's results.
+    hooks = hooks_of(copy.copy(builder)) if plan.traits.has_schemas else Hooks()
+    if plan.device_kernels and not hooks.launch:
+        raise OpBuilderError(f"{describe.title(builder)} has device_kernels() and no launch(). A device op needs both.")
     tuning = builder._tuning
     if tuning:
         tuning.check(plan.schemas)

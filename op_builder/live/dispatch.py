@@ -70,7 +70,7 @@ class Dispatched:
     def _trace_without_aliases(self, namespace: str, plain: Signature) -> None:
         """torch.compile cannot take an op that returns an argument. In its graphs, a twin that does not stands in."""
         signature = self.signature
-        self.twin = twin = Dispatched(namespace, plain, _WithoutAliases(signature, self._source), signature.name)
+        self.twin = twin = Dispatched(namespace, plain, _WithoutAliases(self, self._source), signature.name)
 
         def decompose(*args: Any, **kwargs: Any) -> Any:
             new = results.unpacked(twin.overload(*args, **kwargs), len(plain.results))
@@ -86,6 +86,7 @@ class Dispatched:
         found = found or [value.type for value in values if isinstance(value, torch.device)]
         return next((device for device in found if device != "cpu"), "cpu" if found else None)
 
+    @internals.hide_from_dynamo
     def _compute(self, keyset: Any, /, *args: Any, **kwargs: Any) -> Any:
         values, highest = self.signature.values(args, kwargs), keyset.highestPriorityTypeId()
         for index in self._required:
@@ -123,9 +124,12 @@ class Dispatched:
 
     def _fake(self, *args: Any, **kwargs: Any) -> Any:
         self._source.note_trace()
+        if isinstance(self._source, _WithoutAliases) and (fake := self._source.users_fake()):
+            return fake(*args, **kwargs)
         values = self.signature.values(args, kwargs)
         return self._describe(self._device(values), values, is_fake=True)
 
+    @internals.hide_from_dynamo
     def _autograd(self, keyset: Any, /, *args: Any, **kwargs: Any) -> Any:
         signature, run = self.signature, partial(internals.below_autograd, self.overload, keyset, args, kwargs)
         values = signature.values(args, kwargs)
@@ -170,15 +174,19 @@ class Dispatched:
 
 
 class _WithoutAliases:
-    def __init__(self, signature: Signature, source: Source) -> None:
-        self.signature, self._source = signature, source
-        self.hooks_for, self.note_trace = source.hooks_for, source.note_trace
+    """A twin runs the op itself, so that a kernel which a user registered for that serves in graphs too."""
+
+    def __init__(self, original: Dispatched, source: Source) -> None:
+        self._original, self.hooks_for, self.note_trace = original, source.hooks_for, source.note_trace
 
     def kernel_for(self, device: str | None) -> Kernel:
-        kernel, wanted = self._source.kernel_for(device), self.signature.results
+        return lambda *values: self.new_results(self._original.signature.call(self._original.overload, values))
 
-        def run(*values: Any) -> Any:
-            pairs = zip(results.unpacked(kernel(*values), len(wanted)), wanted, strict=True)
-            return results.packed([value for value, result in pairs if not result.name])
+    def new_results(self, returned: Any) -> Any:
+        wanted = self._original.signature.results
+        pairs = zip(results.unpacked(returned, len(wanted)), wanted, strict=True)
+        return results.packed([value for value, result in pairs if not result.name])
 
-        return run
+    def users_fake(self) -> Kernel | None:
+        fake = internals.users_fake(self._original.name)
+        return fake and (lambda *args, **kwargs: self.new_results(fake(*args, **kwargs)))

@@ -119,6 +119,11 @@ def set_default_fake(qualified_name: str, function: Callable[..., Any], library:
     holder.register = replace
 
 
+def users_fake(qualified_name: str) -> Callable[..., Any] | None:
+    kernel: Any = torch._library.simple_registry.singleton.find(qualified_name).fake_impl.kernel
+    return kernel if kernel and kernel.source != "op_builder" else None
+
+
 def cannot_trace(overload: Any, why: str) -> Exception:
     """What makes `torch.compile` break its graph and run the op as it is."""
     error: Exception = torch._subclasses.fake_tensor.UnsupportedOperatorException(overload)

@@ -10,6 +10,7 @@ from __future__ import annotations
 import keyword
 from collections.abc import Mapping, Sequence
 from functools import partial
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -86,10 +87,11 @@ def _give_token(declared: str, op: Op) -> None:
             internals.name_in_graphs(thing, f"{declared}.{op.token}")
 
 
-class _Variant:
+class _Variant(ModuleType):
     """`torch.ops.NAMESPACE.TOKEN`. A graph that was traced in another process may have had other back ends or hooks."""
 
     def __init__(self, declared: str, token: str) -> None:
+        super().__init__(f"torch.ops.{declared}.{token}")  # TorchScript follows attributes only through modules
         self.__declared, self.__token = declared, token
 
     def __merit(self, op: Op) -> tuple[bool, bool, int] | None:

@@ -68,7 +68,8 @@ def allocated(signature: Signature, made: Any, values: Iterable[Any]) -> tuple[t
             f"{', '.join(type(each).__name__ for each in results)}."
         )
     check_new(source, results, values)
-    return results
+    # Whatever made them, such as a parameter's clone(), says nothing of the op's gradient.
+    return tuple(each.detach() if each.requires_grad else each for each in results)
 
 
 def packed(results: Sequence[Any]) -> Any:

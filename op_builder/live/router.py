@@ -7,7 +7,7 @@ from contextlib import suppress
 from typing import Any, Protocol
 
 from op_builder import options
-from op_builder.live import direct
+from op_builder.live import direct, internals
 from op_builder.live.direct import Kernel
 
 _MOST_KEYS = 65536
@@ -36,6 +36,7 @@ class Router:
         self._policy, self._describe = policy, policy.describe
         self._table: dict[Hashable, Kernel] = {}
 
+    @internals.hide_from_dynamo
     def route(self, *values: Any) -> Any:
         facts = self._describe(*values)
         try:
@@ -47,6 +48,7 @@ class Router:
             return self._policy.decide(values)[0](*values)
         return kernel(*values) if kernel else self._fill(key, *values)
 
+    @internals.hide_from_dynamo
     def _fill(self, key: Hashable, *values: Any) -> Any:
         kernel, is_final = self._policy.decide(values)
         if len(self._table) >= _MOST_KEYS:

@@ -19,6 +19,7 @@ from op_builder.spec import Hook
 
 # Several times any L2. Writing it also keeps the GPU busy while the host queues the timed launch.
 _FLUSH_BYTES = 256 * 2**20
+DISAGREES = "it disagrees with the reference"
 _ALIGNMENT = 512
 _TOLERANCES = {
     **dict.fromkeys((torch.float64, torch.complex128), 1e-9),
@@ -97,12 +98,15 @@ def _comparable(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.view(torch.uint8) if tensor.is_floating_point() else tensor
 
 
-def _agrees(found: Any, expected: Any, tolerance: float | None) -> bool:
-    """The tolerance is relative: to each value, and near zero to the mean size of the values."""
+def _agrees(found: Any, expected: Any, tolerance: float | None, least_scale: float = 0) -> bool:
+    """The tolerance is relative: to each value, and near zero to the mean size of the values, or `least_scale`."""
     if isinstance(expected, (list, tuple)):
-        return len(found) == len(expected) and all(map(partial(_agrees, tolerance=tolerance), found, expected))
+        return len(found) == len(expected) and all(
+            map(partial(_agrees, tolerance=tolerance, least_scale=least_scale), found, expected)
+        )
     if isinstance(expected, float):
-        return math.isclose(found, expected, rel_tol=_TOLERANCES[torch.float32] if tolerance is None else tolerance)
+        allowed = _TOLERANCES[torch.float32] if tolerance is None else tolerance
+        return math.isclose(found, expected, rel_tol=allowed, abs_tol=allowed * least_scale)
     if not isinstance(expected, torch.Tensor) or not isinstance(found, torch.Tensor):
         return type(found) is type(expected) and bool(found == expected)
     if found.shape != expected.shape:
@@ -111,7 +115,7 @@ def _agrees(found: Any, expected: Any, tolerance: float | None) -> bool:
     found, expected = _comparable(found), _comparable(expected.to(found.dtype))
     scale = 1.0
     if expected.numel() and (expected.is_floating_point() or expected.is_complex()):
-        scale = expected.abs().nan_to_num_(0, 0).mean().item()
+        scale = max(least_scale, expected.abs().nan_to_num_(0, 0).mean().item())
     return torch.allclose(found, expected, rtol=allowed, atol=allowed * scale, equal_nan=True)
 
 
@@ -134,7 +138,7 @@ class Trial:
         self._arguments, self._results = _Copies(results.tensors_in(values), written), _Copies(blanks, blanks)
         self._values = [*self._arguments.of(values), *self._results.of(blanks)]
         self._written = [*self._arguments.of(written), *self._results.of(blanks)]
-        self._device, self._tolerance = device, tolerance
+        self._given, self._device, self._tolerance = values, device, tolerance
         returned = self._run_once(reference)
         self._expected = returned, [tensor.clone() for tensor in self._written]
 
@@ -144,8 +148,15 @@ class Trial:
         self._results.restore()
         return function.into(*self._values)
 
+    def could_be_rounding(self, function: Function) -> bool:
+        """Whether it agrees at the scale of the arguments. Where they cancel, a right result is all rounding error."""
+        inputs = [_comparable(each) for each in results.tensors_in(self._given) if each.numel()]
+        sizes = [each.abs().nan_to_num_(0, 0).max().item() for each in inputs if each.is_floating_point()]
+        found = self._run_once(function), self._written
+        return _agrees(found, self._expected, self._tolerance, max(sizes, default=0))
+
     def milliseconds(self, function: Function) -> float:
         """Raises RuntimeError if the function fails or disagrees with the reference."""
         if not _agrees((self._run_once(function), self._written), self._expected, self._tolerance):
-            raise RuntimeError("it disagrees with the reference")
+            raise RuntimeError(DISAGREES)
         return median_ms(partial(function.into, *self._values), self._device, self._arguments.restore)

@@ -175,7 +175,7 @@ class Tuned:
 
     def measure(self, values: tuple[Any, ...], context: Context) -> Mapping[str, float]:
         """Time every variant and store the winner. A dropped variant's time is infinite."""
-        from op_builder.tuning.measure import Trial
+        from op_builder.tuning.measure import DISAGREES, Trial
 
         self._build_all()
         space, signature, device = self.space, self._op.signature, self.device(values)
@@ -192,6 +192,13 @@ class Tuned:
                     times[choice] = trial.milliseconds(binary.function(signature))
                 except RuntimeError as error:
                     dropped[choice] = str(error).partition("\n")[0]
+            is_undecided = len(dropped) == len(times) and dropped[space.default] == DISAGREES
+            if is_undecided and trial.could_be_rounding(self._default.function(signature)):
+                console.warn_once(
+                    f"{space.op} is not tuned for {features.bucket(context)}: this call's results are too near zero "
+                    "to tell a right variant from a wrong one. The default serves."
+                )
+                return times
         if len(dropped) == len(times):
             reasons = "".join(f"\n  {choice}: {reason}" for choice, reason in dropped.items())
             raise OpBuilderError(f"no variant of {space.op} works for {context}:{reasons}")

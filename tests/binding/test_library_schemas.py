@@ -42,7 +42,7 @@ int64_t host(TensorView x, TensorView counts) { return ++*counts.data<int64_t>()
 std::tuple<Tensor, Tensor> leaky(TensorView x, int64_t how) {
   Tensor scratch = zeros({1 << 20}, DType::Float32, x), shared = scratch;
   OP_BUILDER_CHECK(how != 0 && shared.raw_data() == scratch.raw_data(), "gave up");
-  return {scratch, Tensor()};
+  return {scratch, how == 1 ? Tensor() : shared};
 }
 static int64_t alive = 0;
 int64_t create(int64_t value) { return ++alive, reinterpret_cast<int64_t>(new int64_t(value)); }
@@ -114,12 +114,12 @@ def test_tensors_that_cpp_allocates(ops):
 def test_nothing_leaks_when_a_kernel_throws_or_returns_a_tensor_that_it_never_made(ops):
     x = torch.ones(1)
     with torch.profiler.profile(profile_memory=True) as profile:
-        for how, problem in enumerate(["gave up", "never allocated"]):
+        for how, problem in enumerate(["gave up", "never allocated", "one tensor as two results"]):
             for call in (ops.leaky, ops.leaky.default._op):
                 with pytest.raises(RuntimeError, match=problem):
                     call(x, how)
     sizes = [event.nbytes() for event in profile.profiler.kineto_results.events() if event.name() == "[memory]"]
-    assert sizes == [4 << 20, -4 << 20] * 4 and x._use_count() == 1
+    assert sizes == [4 << 20, -4 << 20] * 6 and x._use_count() == 1
 
 
 def test_overloads_references_and_a_tensor_on_the_cpu(ops):
@@ -147,6 +147,12 @@ def test_a_handle_is_destroyed_once_with_its_last_reference(ops):
     [
         ("void f(TensorView x, TensorView out) {}", (True, ("{}", "{}"))),
         ("op_builder::Tensor\nf(TensorView const & x /* , a */) {}", (False, ("const {}&",))),
+        ("static float f(float x) {}\nfloat f(double) {}\nUNARY(f)", (True, ("{}", "{}"))),
+        (
+            "void f(const float* x, float* y) {}\nusing View = TensorView; Tensor f(const View&) {}",
+            (False, ("const {}&",)),
+        ),
+        ("auto f(TensorView, TensorView&) -> void {}", (True, ("{}", "{}&"))),
         ("auto f(TensorView x) -> Tensor {}", (False, ("{}",))),
         ("// Tensor f(TensorView x) {}\nMACRO(f)", (True, ("{}", "{}"))),
         (

@@ -145,8 +145,7 @@ def test_a_fallback_serves_where_it_cannot(builder):
 @pytest.mark.parametrize(
     ("members", "message"),
     [
-        ({"launch": op_builder.OpBuilder.launch}, "only one of device_kernels.. and launch"),
-        ({"device_kernels": {}}, "only one of device_kernels.. and launch"),
+        ({"launch": op_builder.OpBuilder.launch}, "has device_kernels.. and no launch"),
         ({"schemas": []}, "and no schemas"),
         ({"generated_sources": {"op.cu": AXPY, "main.cpp": ""}}, "cannot compile main.cpp.* its host code is launch"),
         ({"dlink_args": ["-dlink"]}, "Drop its dlink_args"),

@@ -315,5 +315,7 @@ def test_it_is_still_torchs_own_kind_of_op(load, tmp_path):
     assert str(inspect.signature(ops.times)) == "(*args, **kwargs)"
     assert ops.times.default.name() == f"{ops.name}::times" and ops.times.overloads() == ["default"]
     (tmp_path / "scripted.py").write_text(f"import torch\ndef f(x):\n  return torch.ops.{ops.name}.times(x, 3.0)\n")
-    assert torch.jit.script(runpy.run_path(tmp_path / "scripted.py")["f"])(torch.ones(2)).tolist() == [3, 3]
+    scripted = runpy.run_path(tmp_path / "scripted.py")["f"]
+    assert torch.jit.script(scripted)(torch.ones(2)).tolist() == [3, 3]
+    assert torch.jit.script(torch.fx.symbolic_trace(scripted))(torch.ones(1)).item() == 3
     assert set(torch.library.opcheck(ops.times.default, (torch.ones(2, requires_grad=True),)).values()) == {"SUCCESS"}

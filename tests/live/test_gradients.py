@@ -172,3 +172,8 @@ def test_a_fallback_has_the_backward_too():
 def test_hooks_without_schemas_are_refused():
     with pytest.raises(OpBuilderError, match="backward of 'plain' serve only a kernel op"):
         op_builder.load_inline("plain", "", backward=print)
+
+
+def test_what_outputs_made_its_result_from_gets_no_gradient(load, way):
+    weight = leaf(5)
+    assert not load(outputs=lambda self, op, x: weight.clone()).plain(leaf(1).detach()).requires_grad

@@ -123,3 +123,11 @@ def test_a_result_that_is_a_written_argument_is_that_tensor_in_graphs_too(load):
     assert ops.bump(x := torch.zeros(1)) is x and ops.bump_and_copy.default._op(x)[1] is x
     for function in traced(twice):
         assert function(x := INPUTS[0].clone()).item() == 11 and x.tolist() == [6, -2, 4]
+
+
+def test_a_users_kernel_and_fake_serve_in_graphs_for_such_an_op(load):
+    ops = load()
+    torch.library.register_kernel(ops.bump_and_copy.default, "cpu", lambda x: (x.new_full((4,), 9), x.add_(5)))
+    torch.library.register_fake(ops.bump_and_copy.default, lambda x: (x.new_empty(4), x))
+    compiled = torch.compile(lambda x: ops.bump_and_copy(x)[0].sum(), backend="aot_eager", fullgraph=True)
+    assert compiled(x := torch.zeros(1)) == 36 and x.item() == 5

@@ -1,8 +1,10 @@
 """A call runs the code that was loaded for it, and never another variant's."""
 
 import dataclasses
+import functools
 import random
 import threading
+import types
 
 import numpy
 import pytest
@@ -108,6 +110,9 @@ FACTORIES = {
     "root": lambda n: define(op_builder.CPUOpBuilder, "made", f"/checkout{n}"),
     "class attribute": lambda n: define(op_builder.CPUOpBuilder, "made", WIDTH=[n]),
     "closure": by_closure,
+    "expression": lambda n: by_closure(f"sinf(v) == {n}"),
+    "settings": lambda n: by_closure(types.SimpleNamespace(widths={n})),
+    "partial": lambda n: define(op_builder.CPUOpBuilder, "made", backward=functools.partial(print, n)),
     "closure of outputs": lambda n: define(op_builder.CPUOpBuilder, "made", outputs=lambda self, op, x: x[:n]),
 }
 
@@ -123,6 +128,24 @@ def test_variants_from_a_class_factory_and_from_load_inline_stand_side_by_side()
     made = [kernel_op(source, WRITES, name=name, defines={"V": v}).load() for v in (32, 64)]
     inline = [op_builder.load_inline(f"{name}_", source, schemas=[WRITES], extra_cflags=[f"-DV={v}"]) for v in (1, 2)]
     assert [value(ops) for ops in (*made, *inline, getattr(torch.ops, name))] == [32, 64, 1, 2, 32]
+
+
+def test_what_a_class_keeps_does_not_turn_an_edit_into_a_variant_and_an_attribute_is_no_hook(kernel):
+    builder = kernel.builder(LOADS=0)
+    builder.launch, builder.specialize, builder.backward = "eager", True, False
+    first = builder.load()
+    type(builder).LOADS += 1
+    kernel.edit(2)
+    assert builder.load() is first and kernel.call(first) == 12
+
+
+@pytest.mark.parametrize("verb", [lambda builder: builder.load(), op_builder.lazy], ids=["load", "lazy"])
+def test_changing_a_builder_for_the_next_variant_leaves_the_earlier_one_alone(verb):
+    hooks = {"defines": lambda self: {"V": self.n}, "outputs": lambda self, op, x: x.new_zeros(self.n)}
+    builder, loaded = kernel_op("void get(TensorView, TensorView o) { *o.data<float>() = V; }", RETURNS, **hooks), []
+    for builder.n in (1, 2):
+        loaded.append(verb(builder))
+    assert [ops.get(torch.ones(1)).tolist() for ops in loaded] == [[1], [2, 0]]
 
 
 def test_a_gpu_builder_does_not_join_the_cpu_builder_of_another_variant():
@@ -239,3 +262,29 @@ def test_other_awkward_names_work():
     for name in names:
         getattr(ops, name)(x)
     assert x.item() == len(names)
+
+
+def test_a_hooks_code_includes_the_authors_helpers_in_other_modules():
+    def code(factor):
+        exec(f"def grad(g): return g * {factor}", vars(formulas := types.ModuleType("formulas")))
+        exec("def backward(op, ctx, g): return formulas.grad(g)", scope := {"__name__": "mine", "formulas": formulas})
+        return fingerprint.code_of(scope["backward"])
+
+    assert code(2) == code(2) != code(3)
+
+
+def test_an_op_that_is_called_while_python_exits_does_not_crash_it(kernel):
+    done = run_python(
+        kernel.script("""
+        class Late:
+            def __del__(self):
+                try:
+                    self.op(self.x)
+                except RuntimeError:
+                    pass
+        late, ops = Late(), project.builder().load()
+        late.op, late.x = ops.value, torch.zeros(1, dtype=torch.int64)
+        handle = op_builder.Handle(0, lambda _: print(project.call(ops)))
+        """)
+    )
+    assert done.stdout == "11"

@@ -295,3 +295,13 @@ def test_arguments_that_overlap_do_so_in_the_trials(quick):
     x = torch.arange(1000.0)
     builder.load().shift(x[997:], x[996:999])
     assert x[995:].tolist() == [995, 996, 996, 997, 998]
+
+
+def test_a_call_whose_result_is_all_rounding_error_runs_the_default_and_decides_nothing(quick, cache):
+    source = "double total(TensorView x) { return *x.data<float>() * 1e-7 * MODE; }"
+    builder = tuned(
+        kernel_op(source, "total(Tensor x) -> float"), "total", space={"MODE": [1, 2]}, reference=lambda x: 0.0
+    )
+    with pytest.warns(OpBuilderWarning, match="too near zero"):
+        assert builder.load().total(torch.ones(1)) == 1e-7
+    assert not list(cache.glob("tuning/*/*"))

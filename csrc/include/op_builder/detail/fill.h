@@ -16,7 +16,8 @@ struct Filling {
 static bool is_fresh(const Object* values, ptrdiff_t last) {
   if (OP_BUILDER_TYPE_OF(values[last]) != internals.tensor_type) return false;
   const char* impl = OP_BUILDER_IMPL_OF(values[last]);
-  if (OP_BUILDER_WORD_OF(impl, keys_offset) & ~internals.plain_keys) return false;
+  if (OP_BUILDER_WORD_OF(impl, keys_offset) & ~internals.plain_keys || internals.requires_grad(impl))
+    return false;
   for (ptrdiff_t at = 0; at < last; ++at) {
     const Object type = OP_BUILDER_TYPE_OF(values[at]);
     if ((type == internals.tensor_type || python.PyType_IsSubtype(type, internals.tensor_type)) &&

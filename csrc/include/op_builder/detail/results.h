@@ -146,9 +146,42 @@ struct Result<std::vector<Item>> {
 };
 #endif
 
+// Autograd and compiled graphs take each result for memory of its own.
+struct Distinct {
+  const void** seen = nullptr;
+  size_t count = 0;
+
+  ~Distinct() { __builtin_free(seen); }
+  template <class Value>
+  void add(const Value&) {}
+  void add(const Tensor& tensor) {
+    for (size_t at = 0; at < count && tensor.numel(); ++at) {
+      OP_BUILDER_CHECK(seen[at] != tensor.raw_data(), "it returned one tensor as two results");
+    }
+    void* grown = __builtin_realloc(seen, (count + 1) * sizeof *seen);
+    OP_BUILDER_CHECK(grown, "out of memory");
+    (seen = static_cast<const void**>(grown))[count++] = tensor.raw_data();
+  }
+#if defined(OP_BUILDER_HAS_OPTIONAL)
+  template <class Item>
+  void add(const std::optional<Item>& value) {
+    if (value) add(*value);
+  }
+#endif
+#if defined(OP_BUILDER_HAS_VECTOR)
+  template <class Item>
+  void add(const std::vector<Item>& values) {
+    for (const auto& value : values) add(value);
+  }
+#endif
+};
+
 template <class Value>
 void give(Call& call, Value& value) {
   Result<Value>::check(value);
+#if defined(OP_BUILDER_HAS_VECTOR)
+  Distinct().add(value);
+#endif
   if (call.objects) {
     call.result = Result<Value>::wrap(value);
   } else {
@@ -168,7 +201,8 @@ void give(Call& call, std::tuple<Values...>& tuple) {
   };
   std::apply(
       [&](Values&... values) {
-        (Result<Values>::check(values), ...);
+        Distinct distinct;
+        ((Result<Values>::check(values), distinct.add(values)), ...);
         if (!call.objects) {
           ((call.stack[at++] = Result<Values>::box(values)), ...);
         } else if ((call.result = python.PyTuple_New(sizeof...(Values)))) {
