@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from functools import cache as memoized
 from functools import partial
-from operator import itemgetter
+from types import CodeType
 from typing import Any
 
 import torch
@@ -20,19 +21,38 @@ from op_builder.loader.process import Library
 from op_builder.spec import Spec
 from op_builder.store import cache
 
+# It is written for one signature, since passing `*values` on takes as long as all that it does.
+_TEXT = """
+def run({names}):
+    {marking}
+    index = current_device()
+    if index in loaded and {is_on_it}:
+        {returning}launch(name, loaded[index], {names})
+    else:
+        {returning}on_its_device({names})
+"""
+
+
+@memoized
+def _compiled(native: Signature, count: int) -> CodeType:
+    """The first `count` arguments are the op's own, and the others its results."""
+    named = {f"value{index}": each for index, each in enumerate(native.arguments)}
+    own = list(named.items())[:count]
+    written = [f"*tensors_in([{name}])" if each.wrappers else name for name, each in own if each.mutated]
+    on_gpu = [name for name, each in own if each.holds_tensors and not each.wrappers and not each.on_host]
+    text = _TEXT.format(
+        names=", ".join(named),
+        marking=f"mark_written(({', '.join(written)},))" if written else "",
+        is_on_it=f"{on_gpu[0]}.get_device() == index" if on_gpu else "False",
+        returning="return " if native.results else "",
+    )
+    return compile(text, "<a device op's call>", "exec")
+
 
 def _device_of(values: Sequence[Any], otherwise: int) -> int:
     devices = [tensor.device for tensor in results.tensors_in(values)]
     devices += [value for value in values if isinstance(value, torch.device)]
     return next((each.index for each in devices if each.type == "cuda" and each.index is not None), otherwise)
-
-
-def _written(signature: Signature) -> Callable[[Sequence[Any]], Sequence[torch.Tensor]] | None:
-    """What picks the tensors that a call writes from among its values."""
-    indices = [index for index, each in enumerate(signature.arguments) if each.mutated]
-    if len(indices) == 1 and not signature.arguments[indices[0]].wrappers:
-        return itemgetter(slice(indices[0], indices[0] + 1))
-    return (lambda values: results.tensors_in([values[index] for index in indices])) if indices else None
 
 
 def _returned(signature: Signature, run: Kernel, *values: Any) -> Any:
@@ -56,32 +76,31 @@ class DeviceBinary(Binary):
         self._defines = spec.plan.defines
         self.is_local = library.entry.folder.startswith(cache.path("ops"))
 
-    def _launching(self, signature: Signature) -> Kernel:
-        launch, name, written, cuda = self._hooks.launch, signature.name, _written(signature), internals.cuda()
-        assert launch
-        plain = (i for i, each in enumerate(signature.arguments) if each.holds_tensors and not each.wrappers)
-        first = next((index for index in plain if not signature.arguments[index].on_host), None)
-        current_device, mark_written, loaded = cuda.current_device, internals.mark_written, dict[int, Kernels]()
+    def _on_its_device(self, name: str, loaded: dict[int, Kernels], *values: Any) -> Any:
+        cuda = internals.cuda()
+        assert self._hooks.launch
+        with cuda.on_device(index := _device_of(values, cuda.current_device())):
+            if index not in loaded:
+                loaded[index] = Kernels(self.library.handle.on(index, cuda.current_stream), self._defines)
+            return self._hooks.launch(name, loaded[index], *values)
 
-        has_results = bool(signature.new_results)
-
-        def run(*values: Any) -> Any:
-            if written:
-                mark_written(written(values))
-            index = current_device()
-            if index in loaded and first is not None and values[first].get_device() == index:
-                returned = launch(name, loaded[index], *values)
-            else:
-                with cuda.on_device(index := _device_of(values, index)):
-                    if index not in loaded:
-                        loaded[index] = Kernels(self.library.handle.on(index, cuda.current_stream), self._defines)
-                    returned = launch(name, loaded[index], *values)
-            return returned if has_results else None
-
-        return internals.hide_from_dynamo(run)
+    def _launching(self, signature: Signature, fills: bool) -> Kernel:
+        loaded: dict[int, Kernels] = {}
+        names: dict[str, Any] = {
+            "launch": self._hooks.launch,
+            "name": signature.name,
+            "loaded": loaded,
+            "on_its_device": partial(self._on_its_device, signature.name, loaded),
+            "current_device": internals.cuda().current_device,
+            "mark_written": internals.mark_written,
+            "tensors_in": results.tensors_in,
+        }
+        exec(_compiled(signature.native(fills), len(signature.arguments)), names)
+        return internals.hide_from_dynamo(names["run"])
 
     def function(self, signature: Signature) -> Function:
-        run, fills = self._launching(signature), bool(signature.is_fillable and self._hooks.outputs)
+        fills = bool(signature.is_fillable and self._hooks.outputs)
+        run = self._launching(signature, fills)
         if fills or not signature.new_results:
             return Function(run, fills, None)
         return Function(partial(_returned, signature, run), False, None)

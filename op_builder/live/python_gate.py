@@ -26,24 +26,26 @@ _TEXT = """
 def __call__(*args, **kwargs):
     if (
         not function_mode_enabled()
-        and not thread.keys[0] & harmful_included
+        and (not (included := thread.keys[0]) or not included & harmful_included)
         and not has_callbacks()
         and forward_ad._current_level < 0
         and (entry_as_checked == entry or gate.has_only_own_kernels())
     ):
-        values = args if len(args) == {count} and not kwargs else gate.bound(args, kwargs)
-        if values is None:
+        if len(args) == {count} and not kwargs:
+            [{names}] = args
+        elif (values := gate.bound(args, kwargs)) is not None:
+            [{names}] = values
+        else:
             return dispatch(*args, **kwargs)
-        [{names}] = values
         if {conditions}:
             requires_grad = {requires_grad}
         else:
-            route, values, requires_grad = gate.admitted(values)
+            route, [{names}], requires_grad = gate.admitted([{names}])
         if route:
             if not requires_grad or not is_grad_enabled():
-                return route[0](*values)
+                return route[0]({names})
             if route[1] and not thread.keys[1] & autograd_keys:
-                return route[1](*values)
+                return route[1]({names})
     return dispatch(*args, **kwargs)
 """
 _TENSORS = torch.Tensor, torch.nn.Parameter
@@ -140,7 +142,8 @@ def _condition(argument: Argument, name: str, sets_route: bool) -> str:
     if "[" in argument.wrappers or argument.on_host:
         usual = "False"
     elif argument.holds_tensors:
-        usual = f"type({name}) in tensors and " + (f"(route := {route})" if sets_route else f"{route} is route")
+        is_plain = f"(route := {route})" if sets_route else f"{route} is route"
+        usual = f"(type({name}) is Tensor or type({name}) is Parameter) and {is_plain}"
     else:
         usual = f"type({name}) is {_EXACT_TYPES[argument.base].__name__}"
         if argument.base == "int":
@@ -185,7 +188,8 @@ def gate(
         "entry": state.entry,
         "entry_as_checked": state.entry_as_checked,
         "dispatch": dispatch,
-        "tensors": _TENSORS,
+        "Tensor": torch.Tensor,
+        "Parameter": torch.nn.Parameter,
         "dtype": torch.dtype,
         "forward_ad": torch.autograd.forward_ad,
         "is_grad_enabled": torch.is_grad_enabled,

@@ -142,7 +142,8 @@ __global__ void k(int* x) {
         ("crt/mma.h", "crt"),
     ]:
         with pytest.raises(
-            op_builder.CompileError, match=rf"{header} is in a package .* `pip install 'nvidia-cuda-{package}"
+            op_builder.CompileError,
+            match=rf"{header} is in a package .* `pip install 'nvidia-cuda-({package}|nvcc-cu12)",
         ):
             axpy(f"#include <{header}>\n{AXPY}").build()
 
@@ -250,6 +251,10 @@ def test_a_worker_that_left_is_replaced_and_a_crash_is_an_error(monkeypatch):
     monkeypatch.setattr(pool.Worker, "_receive", crash)
     with pytest.raises(op_builder.CompileError, match="NVRTC crashed"):
         axpy(RUNAWAY).build()
+    monkeypatch.setattr(pool, "_idle", [])
+    monkeypatch.setattr(pool.sys, "executable", "/no/python")
+    with pytest.raises(op_builder.Unavailable, match="'/no/python' did not start"):
+        axpy().build()
 
 
 def test_tuning_variants_compile_at_once(fake, monkeypatch):

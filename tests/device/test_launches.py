@@ -212,6 +212,7 @@ def test_the_quick_launch_is_never_different_from_the_checked_one(fake):
         for _ in range(draw.randrange(3)):
             given[draw.randrange(len(given))] = draw.choice(anything)
         *values, grid, block, shared, cluster = given
+        values = draw.choice([values[:-1], [*values, 1], *[values] * 18])
         found = []
         for is_quick in (True, False):
             seen.clear(), fake.launches.clear()

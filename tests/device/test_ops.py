@@ -51,6 +51,22 @@ def test_an_inline_op_for_each_dtype_marks_what_it_writes_and_skips_the_dispatch
         ops.axpy(torch.ones(3, device=device, requires_grad=True), torch.ones(3, device=device))
 
 
+def test_lists_optionals_and_ops_without_tensors(device):
+    def launch(self, op, kernels, *args):
+        if op == "make":
+            kernels.axpy(y := torch.ones(1, device=args[0]), y, 1.0, 1, grid=1, block=1)
+            return y
+        for y in [each for each in (*args[0], args[1]) if each is not None]:
+            kernels.axpy(y, y, 1.0, 1, grid=1, block=1)
+        return "what an op without results never gives"
+
+    schemas = "double(Tensor(a!)[] ys, Tensor(b!)? more=None) -> ()", "make(Device device) -> Tensor"
+    ops = device_op(AXPY, {"axpy": "axpy<float>"}, *schemas, launch=launch).load()
+    ys = [ops.make(torch.device(device)) for _ in range(3)]
+    assert ops.double(ys[:2]) is None and ops.double(ys[:1], more=ys[2]) is None
+    assert [(y.item(), y._version) for y in ys] == [(8, 2), (4, 1), (4, 1)]
+
+
 def test_outputs_gradients_and_tracing(device):
     ops = square(
         setup_context=lambda self, op, ctx, inputs, output: ctx.save_for_backward(*inputs),

@@ -45,6 +45,17 @@ class _Gone(Exception):
     """The process has ended."""
 
 
+def _spawn(nvrtc: Nvrtc, connection: int) -> int:
+    """In a session of its own, where the terminal's Ctrl-C does not reach it."""
+    actions = [
+        (os.POSIX_SPAWN_DUP2, connection, 0),
+        (os.POSIX_SPAWN_OPEN, 1, os.devnull, os.O_WRONLY, 0),
+        (os.POSIX_SPAWN_DUP2, 1, 2),
+    ]
+    command = [sys.executable, "-S", _SCRIPT, nvrtc.library, nvrtc.builtins]
+    return os.posix_spawn(sys.executable, command, host.environment(), file_actions=actions, setsid=True)
+
+
 class Worker:
     def __init__(self, nvrtc: Nvrtc) -> None:
         self.nvrtc = nvrtc
@@ -57,18 +68,12 @@ class Worker:
         self._architectures: list[int] | None = None
         self._has_compiled = False
         _running.add(self)
-        with theirs:
-            self._pid = os.posix_spawn(
-                sys.executable,
-                [sys.executable, "-S", _SCRIPT, self.nvrtc.library, self.nvrtc.builtins],
-                host.environment(),
-                file_actions=[
-                    (os.POSIX_SPAWN_DUP2, theirs.fileno(), 0),
-                    (os.POSIX_SPAWN_OPEN, 1, os.devnull, os.O_WRONLY, 0),
-                    (os.POSIX_SPAWN_DUP2, 1, 2),
-                ],
-                setsid=True,
-            )
+        try:
+            with theirs:
+                self._pid = _spawn(self.nvrtc, theirs.fileno())
+        except (OSError, ValueError) as error:
+            self.close()
+            raise Unavailable(f"NVRTC runs in a second Python, and {sys.executable!r} did not start: {error}") from None
 
     def _is_readable(self, seconds: float) -> bool:
         watcher = select.poll()

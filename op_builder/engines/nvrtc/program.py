@@ -19,11 +19,12 @@ FILE = "program.cu"
 PRELUDE = "op_builder/detail/parameters.h"
 # Headers of the C library that kernels include out of habit. The prelude or NVRTC itself has what they want of them.
 _STAND_INS = ("assert", "float", "limits", "math", "stddef", "stdint", "stdio", "stdlib", "string")
-_STAND_IN_FOLDER = "standard"
 # The real one declares host functions, which NVRTC refuses. This is all that a kernel can use of it.
 _CUDA_H = """#pragma once
 #define CUDA_VERSION (__CUDACC_VER_MAJOR__ * 1000 + __CUDACC_VER_MINOR__ * 10)
 typedef struct alignas(128) CUtensorMap_st { unsigned long long opaque[16]; } CUtensorMap;
+typedef unsigned long long CUdeviceptr, CUtexObject, CUsurfObject, cuuint64_t;
+typedef unsigned cuuint32_t;
 """
 # In the order of `op_builder::DType`.
 _DTYPES = (
@@ -89,7 +90,7 @@ class Program:
                 folders.append(value or "")
             elif word not in FILE_FLAGS:
                 own.append(word if value is None else f"{word}{'' if word in ('-D', '-U') else '='}{value}")
-        folders += [GENERATED, HEADERS, _STAND_IN_FOLDER, *self._nvrtc.include_dirs]
+        folders += [GENERATED, HEADERS, ".", *self._nvrtc.include_dirs]
         folders += [folder for package in plan.packages for folder in package.include_dirs]
         architecture = target.removesuffix("+PTX").replace(".", "")
         # The front end's -H lists each file that it reads.
@@ -126,7 +127,7 @@ def _parameters(symbol: str) -> tuple[Parameter, ...]:
 
 
 def write_stand_ins(workspace: str) -> None:
-    folder = os.path.join(workspace, _STAND_IN_FOLDER)
-    files.write(os.path.join(folder, "cuda.h"), _CUDA_H)
+    """They get no folder of their own, which takes some filesystems 5 ms to remove."""
+    files.write(os.path.join(workspace, "cuda.h"), _CUDA_H)
     for name in (name for stem in _STAND_INS for name in (f"{stem}.h", f"c{stem}")):
-        os.close(files.opener(os.path.join(folder, name), os.O_CREAT | os.O_WRONLY))
+        os.close(files.opener(os.path.join(workspace, name), os.O_CREAT | os.O_WRONLY))
