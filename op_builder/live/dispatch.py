@@ -48,7 +48,7 @@ class Dispatched:
         self._required = [i for i, each in enumerate(signature.arguments) if each.holds_tensors and not each.wrappers]
         self.twin: Dispatched | None = None
         name, _, overload = signature.name.partition(".")
-        self._library = library = torch.library.Library(namespace, "FRAGMENT")
+        self._library = library = internals.lasting_library(namespace)
         library.define(signature.schema(), tags=(torch.Tag.pt2_compliant_tag,))
         self.packet = getattr(getattr(torch.ops, namespace), name)
         self.overload = getattr(self.packet, overload or "default")

@@ -60,6 +60,15 @@ def hide_from_dynamo(function: Callable[..., Any]) -> Callable[..., Any]:
     return function
 
 
+def lasting_library(namespace: str) -> torch.library.Library:
+    """One whose ops stay defined while Python exits. Calling an op that torch has removed reads freed memory."""
+    library = torch.library.Library(namespace, "FRAGMENT")
+    # The library's finalizer holds the handle that this replaces.
+    library.m = _C._dispatch_library("FRAGMENT", namespace, "", __file__, 0)
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(library.m))
+    return library
+
+
 def is_defined(qualified_name: str, overload: str) -> bool:
     return any(schema.overload_name == overload for schema in _C._jit_get_schemas_for_operator(qualified_name))
 

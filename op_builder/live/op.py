@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import inspect
 import itertools
-import weakref
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
@@ -74,8 +73,6 @@ class Op:
         for each in self._entries:
             internals.own_class(each)
             each.__signature__ = _ANY_ARGUMENTS
-        # At exit torch removes the op, whose entry a gate reads. Finalizers run newest first, so this comes before.
-        weakref.finalize(self, self._close_gate)
 
     def default_device(self) -> str:
         """Where a call without tensors runs."""
@@ -154,10 +151,6 @@ class Op:
         from op_builder.live import python_gate  # a hit for a kernel op does without it
 
         return python_gate.gate(signature, known, targets, self.default_device(), dispatch)
-
-    def _close_gate(self) -> None:
-        self.dispatched.registrations = None
-        self._open_gate()
 
     def _open_gate(self) -> None:
         packet, served = self.dispatched.packet, self._served

@@ -273,18 +273,16 @@ def test_a_hooks_code_includes_the_authors_helpers_in_other_modules():
     assert code(2) == code(2) != code(3)
 
 
-def test_an_op_that_is_called_while_python_exits_does_not_crash_it(kernel):
+def test_an_op_that_is_called_while_python_exits_still_runs(kernel):
     done = run_python(
         kernel.script("""
         class Late:
             def __del__(self):
-                try:
-                    self.op(self.x)
-                except RuntimeError:
-                    pass
+                self.op(self.x)
+                print(int(self.x))
         late, ops = Late(), project.builder().load()
         late.op, late.x = ops.value, torch.zeros(1, dtype=torch.int64)
         handle = op_builder.Handle(0, lambda _: print(project.call(ops)))
         """)
     )
-    assert done.stdout == "11"
+    assert done.stdout.split() == ["11", "11"]
