@@ -444,7 +444,7 @@ def undefined_and_sparse():
     functions=("reduce", "best"),
     cpp=r"""
 std::vector<torch::Tensor> reduce(torch::Tensor x) {
-  return {x.sum(), x.sum(0), x.sum({0, 1}, true), x.mean(-1), x.var(1), x.std(0), torch::var(x, 1), x.var(false), x.cumsum(1), x.norm(2, 1),
+  return {x.sum(), x.sum(0), x.sum({1, -2}, true), x.mean(-1), x.var(1), x.std(0), torch::var(x, 1), x.var(false), x.cumsum(1), x.norm(2, 1),
           torch::softmax(x, 1), x.argmax(), x.amax({1}), torch::logsumexp(x, {0}), x.sum(torch::kDouble)};
 }
 std::tuple<torch::Tensor, torch::Tensor, torch::Tensor> best(torch::Tensor x, int64_t k) {

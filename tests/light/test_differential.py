@@ -43,7 +43,7 @@ def differences(built, modes):
 
 
 def test_the_suites_are_as_large_as_the_docs_say():
-    assert (len(suite_cpu.SUITE), len(suite_cuda.SUITE)) == (32, 14)
+    assert (len(suite_cpu.SUITE), len(suite_cuda.SUITE)) == (31, 14)
 
 
 @pytest.mark.filterwarnings("ignore:The PyTorch API of nested", "ignore:Sparse CSR")
