@@ -9,7 +9,6 @@ from types import NoneType
 from typing import Any
 
 import torch
-from torch.optim.adam import adam as torch_adam
 from torch.optim.optimizer import ParamsT
 
 from op_builder.live import internals
@@ -75,12 +74,21 @@ def _run_kernel(group: Group, lists: Lists) -> bool:
 
 
 def _run_torch(group: Group, lists: Lists) -> None:
-    params, grads, steps, means, squares, largest = lists
-    same = {
-        name: group[name] for name in ("lr", "eps", "weight_decay", "amsgrad", "maximize", "decoupled_weight_decay")
-    }
-    same["beta1"], same["beta2"] = group["betas"]
-    torch_adam(params, grads, means, squares, largest, steps, foreach=False, capturable=not steps[0].is_cpu, **same)
+    """The kernel's rule in plain ops. Like the kernel, it reads no number back from a GPU."""
+    lr, beta1, beta2 = (each.squeeze() if torch.is_tensor(each) else each for each in (group["lr"], *group["betas"]))
+    for row in zip(*filter(None, lists), strict=True):
+        real = (torch.view_as_real(each.resolve_conj()) if each.is_complex() else each for each in row)
+        param, grad, step, mean, square, *largest = real
+        count, grad = step.add_(1).squeeze().double(), -grad if group["maximize"] else grad
+        if group["decoupled_weight_decay"]:
+            param.mul_(1 - lr * group["weight_decay"])
+        elif group["weight_decay"]:
+            grad = grad + group["weight_decay"] * param
+        mean.mul_(beta1).add_((1 - beta1) * grad)
+        square.mul_(beta2).add_((1 - beta2) * grad * grad)
+        if largest:
+            square = torch.maximum(largest[0], square, out=largest[0])
+        param.sub_(lr / (1 - beta1**count) * mean / ((square / (1 - beta2**count)).sqrt() + group["eps"]))
 
 
 def _usual_lists(group: Group, params: list[Any], grads: list[Any], states: list[State]) -> Lists | None:
@@ -111,7 +119,7 @@ def _dense(param: torch.Tensor) -> torch.Tensor:
 
 
 def _update_any(group: Group, params: list[Any], states: list[State]) -> None:
-    """Starts or converts the state, takes each DTensor's shard, and gives torch the dtypes that have no kernel."""
+    """Starts or converts the state, takes each DTensor's shard, and uses plain ops for dtypes without a kernel."""
     stand_ins, is_capturing = list(map(_dense, params)), _is_capturing()
     by_kind: dict[bool, Lists] = defaultdict(lambda: [[] for _ in range(6)])
     for param, dense, state in zip(params, stand_ins, states, strict=True):

@@ -107,7 +107,7 @@ class Twins:
             each.param_groups[number][name] = value
 
     def move_steps(self):
-        """Only ours, as torch's steps cannot stay on the CPU's side of a capturable group."""
+        """Only ours, since torch's cannot be capturable on the CPU."""
         self.draw.choice(self.both[0].param_groups)["capturable"] ^= True
 
     def forget_a_state(self):
@@ -155,6 +155,15 @@ def test_lr_and_betas_are_read_from_tensors_on_the_device(device, capturable):
         plain.param_groups[0].update(lr=now[0], betas=now[1:])
         step_all(fused, plain)
     torch.testing.assert_close(ours, theirs)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_the_empty_step_with_which_a_distributed_checkpoint_starts_changes_nothing(device, dtype):
+    before = copies(params := parameters(device, dtype))
+    for param in params:
+        param.grad = torch.zeros_like(param)
+    FusedAdam(params, lr=0.0, capturable=True).step()
+    assert all(map(torch.equal, params, before))
 
 
 def test_it_has_adamws_arguments_and_groups():
@@ -340,7 +349,7 @@ def test_a_step_allocates_nothing_and_runs_its_closure(device):
     with torch.profiler.profile(profile_memory=True, activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         optimizer.step()
     assert any("adam_step" in event.name for event in profile.events())
-    assert not any(event.cpu_memory_usage or event.device_memory_usage for event in profile.events())
+    assert not any(event.cpu_memory_usage > 0 or event.device_memory_usage > 0 for event in profile.events())
 
 
 def test_bad_settings_are_named():
