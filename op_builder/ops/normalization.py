@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import random
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -67,9 +68,9 @@ class _Forward(Bundled):
 
 
 def _features(x: torch.Tensor, weight: torch.Tensor | None, eps: float) -> dict[str, object]:
-    size = x.numel()
-    width = x.shape[-1] if size > 1 else 1
-    rows = size // width
+    # This runs on every call, and numel() is quicker than shape.
+    width = (math.prod(x.shape[-1:]) if weight is None else weight.numel()) or 1
+    rows = x.numel() // width
     return {"rows": rows if rows < _MANY_ROWS else _MANY_ROWS, "width": width, "itemsize": x.itemsize}
 
 
@@ -155,11 +156,10 @@ def rms_norm(x: torch.Tensor, weight: torch.Tensor | None = None, eps: float = 1
     tensor([[1., 2.]])
     """
     dtype = x.dtype
-    if dtype not in _KERNEL_DTYPES or _is_transformed():
+    weight_dtype = dtype if weight is None else weight.dtype
+    if dtype not in _KERNEL_DTYPES or weight_dtype is torch.float64 or _is_transformed():
         return _in_torch(x, weight, eps)
     if weight is not None:
-        if weight.dtype == torch.float64:
-            return _in_torch(x, weight, eps)
-        weight = (weight if weight.dtype == dtype else weight.float()).contiguous()
+        weight = (weight if weight_dtype is dtype else weight.float()).contiguous()
     result: torch.Tensor = _ops.rms_norm(x.contiguous(), weight, eps)
     return result

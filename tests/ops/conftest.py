@@ -2,6 +2,7 @@
 
 import os
 import sys
+from functools import partial
 
 import pytest
 import torch
@@ -9,6 +10,8 @@ import torch
 import op_builder
 from op_builder import options
 from op_builder.accelerator import cpu
+from op_builder.builders import specify
+from op_builder.loader import parallel, resolve
 from op_builder.ops import bundled
 from tests.support import HAS_STABLE_ABI, require_toolchain
 
@@ -26,6 +29,14 @@ def built_once(tmp_path_factory):
     """A cache that all of xdist's workers share, and this process's namespaces."""
     top = tmp_path_factory.getbasetemp()
     return (top.parent if "PYTEST_XDIST_WORKER" in os.environ else top) / "bundled", {}
+
+
+def build_at_once(builders):
+    """With every variant. The tests would build them one after another."""
+    specs = [specify.spec(each)._replace(to_run=False) for each in builders]
+    variants = [spec._replace(choice=each) for spec in specs if spec.tuning for each in spec.tuning.choices.values()]
+    everything = [spec for spec in specs if not spec.tuning] + variants
+    parallel.run_all("building the bundled ops", [partial(resolve.entry, each) for each in everything])
 
 
 @pytest.fixture(params=PLACES)
@@ -46,6 +57,8 @@ def device(request, monkeypatch, built_once):
         if place not in namespaces:
             backends = ("cpu", "cuda") if place == "cuda" else (name,)  # a test may have tensors on both
             namespaces[place] = op_builder.lazy(*(each for each in bundled.BUILDERS if each._BACKEND in backends))
+            if place == "cuda":
+                build_at_once(each for each in bundled.BUILDERS if each._BACKEND == "cuda")
         for builder in bundled.BUILDERS:
             monkeypatch.setattr(sys.modules[builder.__module__], "_ops", namespaces[place])
         torch.manual_seed(0)

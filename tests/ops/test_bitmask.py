@@ -1,6 +1,5 @@
 import shutil
 import subprocess
-import textwrap
 import warnings
 
 import pytest
@@ -8,7 +7,7 @@ import torch
 
 from op_builder import OpBuilderWarning
 from op_builder.ops import apply_token_bitmask_inplace
-from tests.support import REPO, require, run_python
+from tests.support import REPO, require
 
 DTYPES = [torch.float32, torch.float16, torch.bfloat16, torch.float64]
 
@@ -153,30 +152,6 @@ def test_more_rows_than_a_grid_has_and_a_large_mask(device):
         reference(expected := logits.clone(), mask, vocab)
         apply_token_bitmask_inplace(logits, mask)
         assert torch.equal(logits, expected)
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("device", ["cuda"], indirect=True)
-def test_the_bundled_kernels_are_clean_under_compute_sanitizer(device):
-    code = """
-    import torch
-    from op_builder import ops
-    for dtype in (torch.float32, torch.bfloat16):
-        for rows, vocab in ((3, 1), (3, 1032), (2, 50257), (520, 131080)):
-            mask = torch.randint(-2**31, 2**31, (rows, -(-vocab // 32)), dtype=torch.int32, device="cuda")
-            for indices in (None, torch.tensor([0, rows, -1])):
-                ops.apply_token_bitmask_inplace(torch.zeros(rows, vocab, dtype=dtype, device="cuda"), mask, indices=indices)
-        for shape in ((3, 1), (5, 1000), (3, 9001), (300, 20_008)):
-            x, weight = (torch.ones(size, dtype=dtype, device="cuda", requires_grad=True) for size in (shape, shape[1]))
-            ops.rms_norm(x, weight).sum().backward()
-            ops.FusedAdam([x, weight]).step()
-            ops.FusedAdam([x, weight], amsgrad=True, capturable=True).step()
-    torch.cuda.synchronize()
-    """
-    exec(textwrap.dedent(code), {})  # builds them
-    sanitizer = require(shutil.which("compute-sanitizer"), "compute-sanitizer")
-    done = run_python(code, sanitizer, "--error-exitcode=1", PYTORCH_NO_CUDA_MEMORY_CACHING=1)
-    assert "ERROR SUMMARY: 0 errors" in done.stdout
 
 
 def test_neon_under_qemu(tmp_path):

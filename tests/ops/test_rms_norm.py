@@ -25,7 +25,6 @@ def assert_close(found, exact):
 
 
 def test_every_variant_is_right_and_it_tunes_only_when_asked(device, capsys):
-    """First, as it builds in parallel the variants that later tests would build one by one."""
     rows = 2 ** ["_baseline", "_avx2", "_avx512", "_cuda", "_sycl"].index(options.name_suffix)  # they share a cache
     x, weight = torch.randn(rows, 48, device=device), torch.randn(48, device=device)
     rms_norm(x, weight)
