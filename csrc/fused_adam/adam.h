@@ -206,4 +206,15 @@ struct Step {
   }
 };
 
+// Each backend's source defines this.
+bool take(const Step& step);
+
 }  // namespace adam
+
+bool adam_step(adam::Tensors params, adam::Tensors grads, adam::Tensors means, adam::Tensors squares,
+               adam::Tensors largest, adam::Tensors host_steps, adam::Tensors device_steps,
+               op_builder::Span<std::optional<op_builder::TensorView>> in_memory,
+               op_builder::Span<double> numbers, bool decoupled, bool maximize) {
+  return adam::take({params, grads, means, squares, largest, host_steps, device_steps, in_memory, numbers,
+                     decoupled, maximize});
+}

@@ -24,12 +24,7 @@ void update(const adam::Tensor<T> t, int64_t begin, const adam::Settings& settin
 
 }  // namespace
 
-bool adam_step(adam::Tensors params, adam::Tensors grads, adam::Tensors means, adam::Tensors squares,
-               adam::Tensors largest, adam::Tensors host_steps, adam::Tensors device_steps,
-               op_builder::Span<std::optional<op_builder::TensorView>> in_memory,
-               op_builder::Span<double> numbers, bool decoupled, bool maximize) {
-  const adam::Step step{params,       grads,     means,   squares,   largest, host_steps,
-                        device_steps, in_memory, numbers, decoupled, maximize};
+bool adam::take(const Step& step) {
   return step.run<256, kChunk>([](const auto& batch) {
     op_builder::parallel_for(0, batch.chunks(), kChunksPerTask, [&](int64_t begin, int64_t end) {
       for (int64_t chunk = begin; chunk < end; ++chunk) {

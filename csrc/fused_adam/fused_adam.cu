@@ -42,14 +42,9 @@ __global__ void __launch_bounds__(kThreads) update(const adam::Batch<T, kCapacit
 
 }  // namespace
 
-bool adam_step(adam::Tensors params, adam::Tensors grads, adam::Tensors means, adam::Tensors squares,
-               adam::Tensors largest, adam::Tensors host_steps, adam::Tensors device_steps,
-               op_builder::Span<std::optional<op_builder::TensorView>> in_memory,
-               op_builder::Span<double> numbers, bool decoupled, bool maximize) {
-  const adam::Step step{params,       grads,     means,   squares,   largest, host_steps,
-                        device_steps, in_memory, numbers, decoupled, maximize};
+bool adam::take(const Step& step) {
   return step.run<kCapacity, kChunk>([&](const auto& batch) {
     static_assert(sizeof batch <= kMostBytes);
-    update<<<batch.chunks(), kThreads, 0, op_builder::stream(params[0])>>>(batch);
+    update<<<batch.chunks(), kThreads, 0, op_builder::stream(step.params[0])>>>(batch);
   });
 }
