@@ -35,7 +35,7 @@ from op_builder.engines.snapshot import Edited, Inputs, Snapshot, Stamps
 from op_builder.engines.supervisor import Failed, Supervisor
 from op_builder.plan import GENERATED, OURS
 from op_builder.store import cache, parts
-from op_builder.store.manifest import Entry, Manifest
+from op_builder.store.manifest import Entry
 from op_builder.store.request import Request
 
 _BINDING_REF = f"{GENERATED}/{BINDING}"
@@ -285,17 +285,8 @@ class Build:
         optional = {"operators": binary.operators(library)} if "fragment" in registers else {}
         if plan.packages:
             optional["libraries"] = binary.needed_libraries(library)
-        manifest = Manifest(
-            name=plan.name,
-            recipe=request.recipe,
-            local=request.local,
-            abi=request.abi,
-            inputs=inputs,
-            wanted=list(plan.targets),
-            targets=list(self.commands.targets),
-            needs=self.needs(library),
-            compilers=self.compilers,
-            digest=files.sha256(library),
+        manifest = request.manifest(library, inputs, self.commands.targets, self.needs(library), self.compilers)
+        manifest = manifest._replace(
             module=binary.python_module(symbols, plan.module),
             registers=registers,
             optional=self.optional | optional,

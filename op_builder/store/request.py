@@ -14,6 +14,7 @@ from op_builder.accelerator.base import Targets
 from op_builder.errors import OpBuilderError
 from op_builder.plan import GENERATED, LIGHT_HEADERS, Plan
 from op_builder.record import Record
+from op_builder.store.manifest import Manifest
 
 # Raise this when the same plan would compile to other code: a new default flag, or a change to the generated binding.
 REVISION = 2
@@ -197,3 +198,27 @@ class Request:
             found["C"] = cc
         digests = {role: _digest_of(place.command) for role, place in found.items() if place}
         return digests if len(digests) == len(found) else None
+
+    def manifest(
+        self,
+        binary: bytes,
+        inputs: dict[str, str | None],
+        targets: Targets,
+        needs: dict[str, Any],
+        compilers: dict[str, dict[str, Any]],
+    ) -> Manifest:
+        """Of a binary that was built for this request, if it is no Python module and registers nothing."""
+        return Manifest(
+            name=self.plan.name,
+            recipe=self.recipe,
+            local=self.local,
+            abi=self.abi,
+            inputs=inputs,
+            wanted=list(self.plan.targets),
+            targets=list(targets),
+            needs=needs,
+            compilers=compilers,
+            digest=files.sha256(binary),
+            module=None,
+            registers={},
+        )

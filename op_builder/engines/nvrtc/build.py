@@ -25,7 +25,7 @@ from op_builder.engines.snapshot import Inputs, Snapshot, Stamps
 from op_builder.engines.supervisor import Failed
 from op_builder.plan import GENERATED, HEADERS, OURS, Plan
 from op_builder.store import cache
-from op_builder.store.manifest import Entry, Manifest
+from op_builder.store.manifest import Entry
 from op_builder.store.request import Request
 
 
@@ -151,23 +151,12 @@ class _Build:
             for target, reply in replies.items()
         }
         content = archive.encode(codes)
-        manifest = Manifest(
-            name=plan.name,
-            recipe=request.recipe,
-            local=request.local,
-            abi=request.abi,
-            inputs=inputs,
-            wanted=list(plan.targets),
-            targets=list(replies),
-            needs={"toolkit": self.nvrtc.version, "torch": runtime.STABLE_SINCE},
-            compilers={
-                role: {"digest": digest, "name": f"NVRTC {self.nvrtc.version}"}
-                for role, digest in (request.compilers or {}).items()
-            },
-            digest=files.sha256(content),
-            module=None,
-            registers={},
-        )
+        needs = {"toolkit": self.nvrtc.version, "torch": runtime.STABLE_SINCE}
+        compilers = {
+            role: {"digest": digest, "name": f"NVRTC {self.nvrtc.version}"}
+            for role, digest in (request.compilers or {}).items()
+        }
+        manifest = request.manifest(content, inputs, tuple(replies), needs, compilers)
         staged = Entry(os.path.join(self.workspace, "entry"), manifest)
         files.write(staged.library, content)
         files.write(os.path.join(staged.folder, "times.json"), json.dumps(self.seconds))
