@@ -31,22 +31,34 @@ class Policy(Protocol):
         """The kernel for a call that is not in the table, and whether it holds for later calls too."""
 
 
+def _routing(policy: Policy, table: dict[Hashable, Kernel], fill: Kernel) -> Kernel:
+    """A closure, since each attribute would be looked up on every call."""
+    describe, settings, device_of = policy.describe, vars(options), policy.device_of
+    has_devices = policy.device_argument != -1
+
+    def route(*values: Any) -> Any:
+        facts, device = describe(*values), device_of(values) if has_devices else None
+        try:
+            # The types are in the key because 1 equals 1.0 in Python, but not in C++.
+            if len(facts) == 1:
+                ((name, value),) = facts.items()
+                key: Hashable = settings[_CHANGES], device, name, value, type(value)
+            else:
+                found = facts.values()
+                key = settings[_CHANGES], device, *facts, *found, *map(type, found)
+            kernel = table.get(key)
+        except (AttributeError, TypeError):  # the policy says which of the author's values is at fault
+            return policy.decide(values)[0](*values)
+        return kernel(*values) if kernel else fill(key, *values)
+
+    return internals.hide_from_dynamo(route)
+
+
 class Router:
     def __init__(self, policy: Policy) -> None:
-        self._policy, self._describe = policy, policy.describe
+        self._policy = policy
         self._table: dict[Hashable, Kernel] = {}
-
-    @internals.hide_from_dynamo
-    def route(self, *values: Any) -> Any:
-        facts = self._describe(*values)
-        try:
-            found = facts.values()
-            # 1 equals 1.0 in Python, but not in C++.
-            key = (options._changes, self._policy.device_of(values), *facts, *found, *map(type, found))
-            kernel = self._table.get(key)
-        except (AttributeError, TypeError):  # the policy says which of the author's values is at fault
-            return self._policy.decide(values)[0](*values)
-        return kernel(*values) if kernel else self._fill(key, *values)
+        self.route = _routing(policy, self._table, self._fill)
 
     @internals.hide_from_dynamo
     def _fill(self, key: Hashable, *values: Any) -> Any:
@@ -62,5 +74,5 @@ class Router:
         """`method` is the address of a binary's detail/route.h, which does the work of `route` in a third the time."""
         if not method or self._policy.device_argument is None or arguments > direct.MOST_ARGUMENTS:
             return self.route
-        parts = self._describe, self._table, self._fill, self.route, vars(options), _CHANGES
+        parts = self._policy.describe, self._table, self._fill, self.route, vars(options), _CHANGES
         return direct.function(method, [*map(id, parts), self._policy.device_argument % 2**64], parts)

@@ -115,6 +115,8 @@ def test_what_is_not_a_plain_literal_or_dtype_is_refused_before_any_compile(retu
 
 def test_each_dtype_becomes_the_cpp_type_that_has_that_dtype():
     dtypes = [getattr(torch, name.removeprefix("torch.")) for name in specialization.CPP_TYPES]
+    if torch.__version__ < "2.11":  # its stable ABI has no code for these
+        dtypes = [each for each in dtypes if each not in (torch.float8_e8m0fnu, torch.float4_e2m1fn_x2)]
     source = f"std::vector<DType> dtypes() {{ return {{{', '.join(f'DTypeOf<T{n}>::value' for n in range(len(dtypes)))}}}; }}"
     macros = {f"T{number}": dtype for number, dtype in enumerate(dtypes)}
     found = kernel_op(source, "dtypes() -> ScalarType[]", specialize=lambda self, op: macros).load().dtypes()
