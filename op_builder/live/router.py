@@ -42,7 +42,7 @@ def _routing(policy: Policy, table: dict[Hashable, Kernel], fill: Kernel) -> Ker
             # The types are in the key because 1 equals 1.0 in Python, but not in C++.
             if len(facts) == 1:
                 ((name, value),) = facts.items()
-                key: Hashable = settings[_CHANGES], device, name, value, type(value)
+                key: tuple[Any, ...] = settings[_CHANGES], device, name, value, type(value)
             else:
                 found = facts.values()
                 key = settings[_CHANGES], device, *facts, *found, *map(type, found)
