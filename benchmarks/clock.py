@@ -35,10 +35,17 @@ def microseconds(device: str, rounds: int, **contenders: Work) -> dict[str, floa
 
 
 def kernel_microseconds(work: Work) -> float:
-    """The time that a call's kernels take on the GPU, by the profiler, without the gaps between them."""
-    work()
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA], acc_events=True) as profile:
-        for _ in range(10):
-            work()
-        torch.cuda.synchronize()
-    return sum(event.self_device_time_total for event in profile.events() if not event.is_user_annotation) / 10
+    """A call's time on the GPU alone, by events. The GPU is kept busy until the host has queued all of it."""
+    filler = torch.empty(2**30, dtype=torch.uint8, device="cuda")
+
+    def measure() -> float:
+        before, after = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+        for _ in range(100):
+            filler.zero_()
+        before.record()
+        work()
+        after.record()
+        after.synchronize()
+        return 1000 * before.elapsed_time(after)
+
+    return medians(5, kernels=measure)["kernels"]
