@@ -132,7 +132,8 @@ class Twins:
             torch.testing.assert_close(*states, rtol=1e-4, atol=1e-5, check_device=False)
 
 
-KINDS = FusedAdam, partial(torch.optim.AdamW, foreach=False)
+# A checkpoint carries `foreach`, and torch's foreach path refuses betas that are tensors.
+KINDS = partial(FusedAdam, foreach=False), partial(torch.optim.AdamW, foreach=False)
 FORMATS = torch.preserve_format, torch.preserve_format, torch.contiguous_format
 
 
