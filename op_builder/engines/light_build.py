@@ -18,7 +18,7 @@ from op_builder.engines.commands import Commands
 from op_builder.engines.snapshot import Inputs
 from op_builder.engines.supervisor import Failed
 from op_builder.engines.torch_flags import TorchFlags
-from op_builder.light import blame, fitness, flags, headers, lexer, linking, names
+from op_builder.light import blame, fitness, flags, headers, lexer, linking, names, operators
 from op_builder.plan import GENERATED, Plan
 from op_builder.store import cache, manifest
 from op_builder.store.manifest import Entry
@@ -142,6 +142,8 @@ class LightBuild(Build):
         torchs = [include, os.path.join(include, "torch/csrc/api/include")]
         if error.header:
             return not any(os.path.exists(os.path.join(folder, error.header)) for folder in torchs)
+        if name and not error.undeclared and operators.is_in_tensor(name, include):  # the usual case, told sooner
+            return False
         try:
             real = self.preprocessed(unit, torchs)
             code = lexer.code("\n".join([*self.texts.values(), _flags_as_code(self.plan)]))

@@ -38,6 +38,11 @@ def among(names: Iterable[str], include_dir: str) -> set[str]:
     return {name for name in names if name.isidentifier() and os.path.exists(f"{folder}/{_stem(name)}_ops.h")}
 
 
+def is_in_tensor(name: str, include_dir: str) -> bool:
+    """Whether torch's Tensor may have a member function of this name."""
+    return any(f" {name}(" in _read(include_dir, f"ATen/core/{file}.h") for file in ("TensorBase", "TensorBody"))
+
+
 def _members(body: str, names: Set[str]) -> str:
     generated = body[body.find("__dispatch__backward(") : body.find("Special C++ only overloads")]
     return "".join(member[0] for member in _MEMBER.finditer(generated) if member[1] in names)
