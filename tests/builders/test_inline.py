@@ -33,7 +33,9 @@ def test_the_arguments_are_torchs(function):
     ours, theirs = (
         inspect.signature(getattr(each, function)).parameters.values() for each in (op_builder, cpp_extension)
     )
-    assert [(p.name, p.default) for p in ours if p.kind != p.KEYWORD_ONLY] == [(p.name, p.default) for p in theirs]
+    # A device op has no C++ sources, so those may be left out.
+    expected = [(p.name, None if p.name == "cpp_sources" else p.default) for p in theirs]
+    assert [(p.name, p.default) for p in ours if p.kind != p.KEYWORD_ONLY] == expected
 
 
 def test_paths_start_at_the_working_folder_and_flags_split_as_in_a_shell(loader, tmp_path):
