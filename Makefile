@@ -11,10 +11,10 @@ demo: .venv/runs
 	$(BIN)/python examples/demo.py
 
 test: .venv/tests
-	$(BIN)/python -m pytest -q -n 2 -m "not toolchains"
+	$(BIN)/python -m pytest -q -n 2 -m "not toolchains and not slow"
 
 test-toolchains: toolchains
-	source $(TOOLCHAINS)/env.sh && $(BIN)/python -m pytest -q -n 2 -m toolchains
+	source $(TOOLCHAINS)/env.sh && $(BIN)/python -m pytest -q -n 2 -m "toolchains or slow"
 
 test-versions: toolchains
 	source $(TOOLCHAINS)/env.sh && scripts/test-versions.sh $(VERSIONS)

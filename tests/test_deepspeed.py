@@ -39,6 +39,7 @@ def against_adamw(device, step):
     torch.testing.assert_close(param, theirs.detach())
 
 
+@pytest.mark.slow
 def test_its_cpu_adam_matches_torchs():
     (builder,) = moved("cpu/cpu_adam.py")
     adam = builder().load()

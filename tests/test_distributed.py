@@ -86,6 +86,7 @@ def test_without_a_process_group_it_is_a_plain_load(kernel):
     assert kernel.call(op_builder.distributed.load(kernel.builder())) == 11
 
 
+@pytest.mark.slow
 def test_fused_adam_trains_a_sharded_model_through_a_checkpoint(kernel):
     """Three ranks share two rows, so one shard is empty. The scale's gradient is a partial sum on each rank."""
     code = """

@@ -45,6 +45,7 @@ def test_the_demo():
     ]
 
 
+@pytest.mark.slow
 def test_constrained_decoding_gives_xgrammars_tokens():
     require(find_spec("xgrammar") and find_spec("transformers"), "xgrammar and transformers")
     text, verdict = run("constrained_decoding.py")

@@ -16,7 +16,7 @@ from tests.test_layout import described
 RELEASES = ["c7c1d60"]
 pytestmark = needs_stable_abi
 # These compile torch's own headers, or build a wheel.
-slow = pytest.mark.toolchains
+slow = pytest.mark.slow
 
 
 @pytest.fixture(scope="module", params=RELEASES)

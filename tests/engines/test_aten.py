@@ -18,6 +18,7 @@ torch::Tensor shifted(torch::Tensor x) {{
 
 
 @pytest.mark.core
+@pytest.mark.slow
 def test_an_extension_is_built_edited_precompiled_and_reloaded(compiler):
     name = unique_name()
 
@@ -46,6 +47,7 @@ def test_an_extension_is_built_edited_precompiled_and_reloaded(compiler):
     assert "invalid-pch]" not in "".join(log.read_text() for log in op_builder.options.cache_dir.rglob("build.log"))
 
 
+@pytest.mark.slow
 def test_a_pybind_class_cannot_be_replaced():
     name = unique_name()
     source = """#include <pybind11/pybind11.h>

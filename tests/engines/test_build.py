@@ -155,6 +155,7 @@ def test_ccache_is_found_by_itself_and_can_be_turned_off(project, tmp_path, monk
         project.value(defines={"EXTRA": 1})
 
 
+@pytest.mark.slow
 def test_two_thousand_sources_link_through_a_response_file(kernel):
     names = [f"{'a_long_name_' * 5}{index}.c" for index in range(2000)]
     for index, name in enumerate(names):

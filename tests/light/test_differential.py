@@ -47,6 +47,7 @@ def test_the_suites_are_as_large_as_the_docs_say():
 
 
 @pytest.mark.filterwarnings("ignore:The PyTorch API of nested", "ignore:Sparse CSR")
+@pytest.mark.slow
 def test_cpu_extensions_give_equal_values_gradients_and_errors(tmp_path):
     built = built_both_ways(suite_cpu.SUITE, tmp_path, 2)
     assert differences(built, differential.MODES) == []

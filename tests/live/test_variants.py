@@ -176,6 +176,7 @@ class Model(torch.nn.Module):
 """
 
 
+@pytest.mark.slow
 def test_saved_graphs_and_inductors_cache_follow_the_variant_and_its_hooks_in_any_order_of_loading(tmp_path):
     def run(factor, code):
         (tmp_path / "fill.py").write_text(FILL.replace("FACTOR", str(factor)))

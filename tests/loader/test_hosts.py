@@ -244,8 +244,9 @@ def test_on_a_network_an_entry_is_evicted_only_once_nobody_has_it_loaded(kernel,
     monkeypatch.setitem(layout._NETWORK_FILESYSTEMS, 0x9FA0, "proc")
     assert layout.is_on_network("/proc")
     monkeypatch.setattr(layout, "is_on_network", lambda path: True)
+    kernel.edit(7340)  # a binary that this process has loaded already is not mapped, or pinned, again
     library = kernel.builder().build()
-    assert in_a_fork(lambda: (kernel.value(), eviction.prune(0) > 0, library.exists())) == "(11, True, True)"
+    assert in_a_fork(lambda: (kernel.value(), eviction.prune(0) > 0, library.exists())) == "(7350, True, True)"
     eviction.prune(0)
     assert not library.exists()
 

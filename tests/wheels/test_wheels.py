@@ -45,6 +45,7 @@ def unpacked(wheel, folder):
 
 
 @pytest.mark.parametrize("how", ["sdist", "wheel", "git"])
+@pytest.mark.slow
 def test_op_builder_installs_and_then_builds_a_bundled_op(distributions, environment, how):
     made = environment()
     made.pip("install", distributions[how])
@@ -138,6 +139,7 @@ def test_edited_sources_and_damage_fall_back_with_one_line_and_jit_off_lists_eac
     assert "its library is damaged" in installed.run(SILU, PYTHONPATH=site).stderr
 
 
+@pytest.mark.slow
 def test_variables_choose_what_is_prebuilt_and_a_requested_op_builds_or_fails(example, installed, tmp_path):
     _, source, variables = example
     wheel, _ = build_wheel(installed, source, tmp_path / "none", OP_BUILDER_BUILD_OPS="0", **variables)
@@ -203,6 +205,7 @@ def test_the_limited_api_gives_an_abi3_wheel(installed, tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_an_editable_install_notices_edits(distributions, environment, tmp_path):
     made, project = environment(), aten_package(tmp_path / "source")
     made.pip("install", distributions["wheel"])
