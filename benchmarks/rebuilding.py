@@ -43,7 +43,8 @@ def _edits(top: Path, repeats: int) -> Iterator[Result]:
     try:
         theirs = history("torch with use_pch")
     finally:
-        # torch writes that header into its own installation, where every later build would find it.
+        # torch keeps that header in its own installation, and any load_inline without use_pch removes it. So run
+        # nothing else beside this suite.
         cpp_extension.remove_extension_h_precompiler_headers()
     rows = ("first build", None), ("first edit", None), ("later edits", 1), ("another op after that", 1)
     for (what, target), our_time, their_time in zip(rows, ours, theirs, strict=True):
