@@ -18,6 +18,7 @@ _HEADER, _SEGMENT, _ENTRY = struct.Struct("=16sHHIQQQIHHHHHH"), struct.Struct("=
 _PT_LOAD, _PT_DYNAMIC, _PT_GNU_STACK, _READ_WRITE = 1, 2, 0x6474E551, 6
 _DT_NEEDED, _DT_HASH, _DT_STRTAB, _DT_SYMTAB, _DT_STRSZ, _DT_SYMENT = 1, 4, 5, 6, 10, 11
 _SYMBOL_SIZE = 24
+_MFD_CLOEXEC = 1
 _serials = itertools.count()
 
 
@@ -47,7 +48,10 @@ def _empty_library(needed: Sequence[str]) -> bytes:
 
 def _in_memory(content: bytes) -> tuple[int, str]:
     """(descriptor, path). `dlopen` knows a library by its path, and descriptors recur, so each is spelled anew."""
-    descriptor = os.memfd_create("op-builder")
+    # A Python that was built for an old glibc, as conda's and uv's are, may lack `os.memfd_create`.
+    descriptor: int = ctypes.CDLL(None, use_errno=True).memfd_create(b"op-builder", _MFD_CLOEXEC)
+    if descriptor < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
     with open(descriptor, "wb", closefd=False) as file:
         file.write(content)
     padding = f"{next(_serials):b}".replace("0", "/").replace("1", "./")
