@@ -76,9 +76,10 @@ def test_which_gpus_run_a_target(target, runs, does_not):
 
 def test_machine_code_runs_where_torchs_table_says():
     table = getattr(torch.cuda, "DEVICE_REQUIREMENT", None) or pytest.skip("this torch has no such table")
-    for code, devices in table.items():
-        ours = {device for device in table if cuda.runs_on(str(code / 10), str(device / 10))}
-        assert ours == {device for device in table if device in devices}, code
+    ours = {(code, device) for code in table for device in table if cuda.runs_on(str(code / 10), str(device / 10))}
+    torchs = {(code, device) for code in table for device in table if device in table[code]}
+    # torch 2.14 adds this pair. We leave it out: code for 11.0 needs CUDA 13, which calls that GPU 11.0 too.
+    assert ours == torchs - {(110, 101)}
 
 
 def test_amds_own_code_beats_generic_code_beats_spirv():
