@@ -104,12 +104,20 @@ class Plan(Record):
         return [*self.cxx_flags, *self.device_flags, *(word for words in self.source_flags.values() for word in words)]
 
     @property
+    def package_include_dirs(self) -> list[str]:
+        return [folder for package in self.packages for folder in package.include_dirs]
+
+    @property
     def missing_packages(self) -> str | None:
         """A sentence for a build or a load that has failed."""
         names = [package.name for package in self.packages if not package.include_dirs and not package.libraries]
         if not names:
             return None
         return f"No headers or libraries of {', '.join(names)} are installed. Run `pip install {' '.join(names)}`."
+
+    def folder(self, name: str) -> str:
+        """Where the folder with this label is. Any other name is a path, and stands for itself."""
+        return self.folders.get(name, name)
 
     def path(self, ref: str) -> str:
         """Where a file is. An absolute ref stands for itself, and a generated one is relative to the build."""

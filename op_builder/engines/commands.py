@@ -75,7 +75,7 @@ class Commands:
 
     def _package_includes(self) -> list[str]:
         """These follow the toolkit's. NVIDIA's packages share a folder, which may have another version's runtime."""
-        folders = dict.fromkeys(folder for package in self.plan.packages for folder in package.include_dirs)
+        folders = dict.fromkeys(self.plan.package_include_dirs)
         return [word for folder in folders for word in ("-isystem", folder)]
 
     def _package_library_dirs(self) -> list[str]:

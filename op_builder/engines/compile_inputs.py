@@ -87,9 +87,6 @@ class CompileInputs:
         known = (*self._plan.folders.values(), *self._torch, _LOCAL_INCLUDES)
         return [folder for folder in found if folder not in known and not toolchains.owns(f"{folder}/")]
 
-    def _folder(self, name: str) -> str:
-        return self._plan.folders.get(name, name)
-
     def _any_text(self, refs: Iterable[str]) -> bytes:
         """The flags and these files' texts, to look for something in."""
         texts = [self._flag_text]
@@ -122,7 +119,7 @@ class CompileInputs:
         """Each way to a file that the compiler may have gone. In another checkout they can lead to different files."""
         if any(path.startswith(f"{folder}/") for folder in self._torch):
             return [path]
-        starts = {name: f"{self._folder(name)}/" for name in folders}
+        starts = {name: f"{self._plan.folder(name)}/" for name in folders}
         starts = {name: start for name, start in starts.items() if path.startswith(start)}
         refs = [f"{name}/{path[len(starts[name]) :]}" for name in sorted(starts, key=lambda name: -len(starts[name]))]
         if not refs or any(files.encode(start[:-1]) in text for start in starts.values()):
@@ -141,10 +138,10 @@ class CompileInputs:
     def _shadows(self, paths: Sequence[str], folders: Sequence[str], names: set[str]) -> tuple[Inputs, list[str]]:
         """Look in the user's folders for these names, and for each that the files which were read may have had."""
         ownership, builtin = self.ownership, self._commands.toolchain.host.include_dirs
-        users = [name for name in dict.fromkeys(folders) if not ownership.owns(f"{self._folder(name)}/")]
+        users = [name for name in dict.fromkeys(folders) if not ownership.owns(f"{self._plan.folder(name)}/")]
         wanted = {}
         if users:
-            searched = [*map(self._folder, folders), *ownership.folders, *self._torch, HEADERS, _LOCAL_INCLUDES]
+            searched = [*map(self._plan.folder, folders), *ownership.folders, *self._torch, HEADERS, _LOCAL_INCLUDES]
             wanted = dict.fromkeys(users, ownership.names(paths, searched) | names)
         if _LOCAL_INCLUDES in builtin and _LOCAL_INCLUDES not in wanted:
             later = builtin[builtin.index(_LOCAL_INCLUDES) + 1 :]
@@ -241,7 +238,7 @@ class CompileInputs:
         """What inline assembly read. The assembler searches the include folders too."""
         folders = [*self.labels, *self.outside]
         places = []
-        for name in assembler.names_read(preprocessed, [self._folder(folder) for folder in folders]):
+        for name in assembler.names_read(preprocessed, [self._plan.folder(folder) for folder in folders]):
             if name.startswith("/"):  # perhaps made from __FILE__
                 places += self._refs(name, self._plan.folders, self._any_text(inputs))
             else:

@@ -58,7 +58,7 @@ class LinkInputs:
         labels = {folder: label for label, folder in plan.folders.items()}
         folders = [labels[folder] for folder in following(flags, ["-L"]) if folder in labels]
         folders += [*self._arguments.folders("-L", "--library-path"), *self._asked()]
-        self._folders = [name for name in dict.fromkeys(folders) if not self._owns(self._folder(name))]
+        self._folders = [name for name in dict.fromkeys(folders) if not self._owns(self._plan.folder(name))]
         self._direct = {flag: plan.ref(flag) for flag in flags if flag.startswith("/") and flag.endswith(LINK_INPUTS)}
         self._flag_files = [path for path in self._arguments.files() if not self._owns(os.path.dirname(path))]
         # A device link has no trace, so the libraries are also taken from the flags.
@@ -66,9 +66,6 @@ class LinkInputs:
         self._names = {name[1:] if name.startswith(":") else f"lib{name}.a" for name in names}
         for ref in (*self._direct.values(), *self._flag_files, *self._places(self._names)):
             snapshot.digest(ref)
-
-    def _folder(self, name: str) -> str:
-        return self._plan.folders.get(name, name)
 
     def _places(self, names: set[str]) -> list[str]:
         return [f"{folder}/{name}" for folder in self._folders for name in sorted(names)]
@@ -84,7 +81,9 @@ class LinkInputs:
         if self._owns(folder):
             return False
         # The C library's linker script names the dynamic loader by a link in a folder of its own.
-        return folder in map(self._folder, self._folders) or not self._owns(os.path.dirname(os.path.realpath(path)))
+        if folder in map(self._plan.folder, self._folders):
+            return True
+        return not self._owns(os.path.dirname(os.path.realpath(path)))
 
     def _asked(self) -> list[str]:
         """gcc also searches folders below and beside those of LIBRARY_PATH and -B."""
@@ -99,7 +98,7 @@ class LinkInputs:
         return stated
 
     def _refs(self, path: str) -> list[str]:
-        starts = {name: f"{self._folder(name)}/" for name in self._folders}
+        starts = {name: f"{self._plan.folder(name)}/" for name in self._folders}
         refs = [f"{name}/{path[len(start) :].lstrip('/')}" for name, start in starts.items() if path.startswith(start)]
         refs = [ref for ref in refs if ref.rpartition("/")[0] in starts]
         if path in self._direct:

@@ -41,7 +41,7 @@ class _Compilation:
         self.plan, self.toolchain, self.workspace = plan, toolchain, workspace
 
     def users_compile_flags(self) -> list[str]:
-        from_pip = [f"-isystem{folder}" for package in self.plan.packages for folder in package.include_dirs]
+        from_pip = [f"-isystem{folder}" for folder in self.plan.package_include_dirs]
         return [*self.plan.portable(self.plan.device_flags), *from_pip]
 
     def search_probes(self) -> list[list[str]]:

@@ -91,7 +91,7 @@ class Program:
             elif word not in FILE_FLAGS:
                 own.append(word if value is None else f"{word}{'' if word in ('-D', '-U') else '='}{value}")
         folders += [GENERATED, HEADERS, ".", *self._nvrtc.include_dirs]
-        folders += [folder for package in plan.packages for folder in package.include_dirs]
+        folders += plan.package_include_dirs
         architecture = target.removesuffix("+PTX").replace(".", "")
         # The front end's -H lists each file that it reads.
         flags = [f"-arch=sm_{architecture}", "-Xcudafe=-H", "-DOP_BUILDER_CUDA"]
