@@ -89,6 +89,23 @@ __global__ void by_address(const CUtensorMap* map) {}"""
         tensor_map(torch.ones(8), 4)
 
 
+def test_no_launch_looks_at_a_tensors_values(fake):
+    """On a GPU that would wait for the stream, and break a capture."""
+
+    class Reads(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            asked.add(function.__name__)
+            return function(*args, **kwargs or {})
+
+    source = """#include <cuda.h>
+__global__ void take(const __grid_constant__ CUtensorMap map, const float* x) {}"""
+    fake.is_running, asked, x = False, set(), torch.ones(8)
+    kernels = kernels_of(source, ["take"], x)
+    with Reads():
+        kernels.take(tensor_map(x, 4), x, grid=2, block=1, cluster=2)
+    assert "data_ptr" in asked and not asked & {"__repr__", "__format__", "item", "tolist", "cpu", "__bool__"}
+
+
 def test_blackwell_is_told_that_a_tensor_is_small(fake, monkeypatch):
     call = fake.library.cuTensorMapEncodeTiled
 

@@ -20,44 +20,57 @@ _SWIZZLES = (0, 32, 64, 128)
 _SIZE, _ALIGNMENT, _LINES_OF_128_BYTES = 128, 128, 2
 
 
-def _require(holds: object, problem: str) -> None:
-    if not holds:
-        raise RuntimeError(f"tensor_map: {problem}.")
+def _refusal(problem: str) -> RuntimeError:
+    return RuntimeError(f"tensor_map: {problem}.")
 
 
 def _strides(tensor: torch.Tensor) -> list[int]:
     """In bytes, of all dimensions but the last. That of a dimension of one element is never used."""
-    shape, item = tuple(tensor.shape), tensor.element_size()
-    _require(1 <= len(shape) <= 5, f"the tensor has {len(shape)} dimensions, and TMA takes 1 to 5. Reshape it")
-    _require(all(1 <= n <= 2**32 for n in shape), f"the tensor's shape is {shape}, and TMA takes sizes from 1 to 2**32")
-    _require(not tensor.is_conj() and not tensor.is_neg(), "the tensor is lazily negated or conjugated. Clone it")
-    _require(tensor.data_ptr() % 16 == 0, "the tensor does not start at a multiple of 16 bytes, as TMA needs. Clone it")
-    _require(
-        shape[-1] == 1 or tensor.stride(-1) == 1,
-        f"the tensor's last stride is {tensor.stride(-1)}, and TMA needs 1. Transpose it, or make it contiguous",
-    )
+    shape, steps, item = tuple(tensor.shape), tensor.stride(), tensor.element_size()
+    if not 1 <= len(shape) <= 5:
+        raise _refusal(f"the tensor has {len(shape)} dimensions, and TMA takes 1 to 5. Reshape it")
+    if min(shape) < 1 or max(shape) > 2**32:
+        raise _refusal(f"the tensor's shape is {shape}, and TMA takes sizes from 1 to 2**32")
+    if tensor.is_conj() or tensor.is_neg():
+        raise _refusal("the tensor is lazily negated or conjugated. Clone it")
+    if tensor.data_ptr() % 16:
+        raise _refusal("the tensor does not start at a multiple of 16 bytes, as TMA needs. Clone it")
+    if shape[-1] > 1 and steps[-1] != 1:
+        raise _refusal(f"the tensor's last stride is {steps[-1]}, and TMA needs 1. Transpose it, or make it contiguous")
     strides = [-(-shape[-1] * item // 16) * 16]
     for at in reversed(range(len(shape) - 1)):
-        strides.insert(0, tensor.stride(at) * item if shape[at] > 1 else strides[0])
-        _require(
-            strides[0] % 16 == 0 and strides[0] < 2**40,
-            f"dimension {at} has a stride of {strides[0]} bytes, and TMA needs a multiple of 16 below 2**40. Pad it",
-        )
+        strides.insert(0, steps[at] * item if shape[at] > 1 else strides[0])
+        if strides[0] % 16 or strides[0] >= 2**40:
+            raise _refusal(
+                f"dimension {at} has a stride of {strides[0]} bytes, and TMA needs a multiple of 16 below 2**40. Pad it"
+            )
     return strides[:-1]
 
 
 def _box(given: object, tensor: torch.Tensor, swizzle: int, most_bytes: int) -> list[int]:
-    listed = given if isinstance(given, (tuple, list)) else (given,)
-    _require(
-        len(listed) == tensor.dim() and all(isinstance(n, numbers.Integral) and 1 <= int(n) <= 256 for n in listed),
-        f"box is {given!r}; expected a size from 1 to 256 for each of the tensor's {tensor.dim()} dimensions",
-    )
+    listed, rank = given if isinstance(given, (tuple, list)) else (given,), tensor.dim()
+    if len(listed) != rank or not all(isinstance(n, numbers.Integral) and 1 <= int(n) <= 256 for n in listed):
+        raise _refusal(f"box is {given!r}; expected a size from 1 to 256 for each of the tensor's {rank} dimensions")
     box, item = list(map(int, listed)), tensor.element_size()
     row, whole = box[-1] * item, math.prod(box) * item
-    _require(row % 16 == 0, f"a row of the box has {row} bytes, and TMA needs a multiple of 16")
-    _require(not swizzle or row <= swizzle, f"a row of the box has {row} bytes, and this swizzle allows {swizzle}")
-    _require(whole <= most_bytes, f"the box has {whole} bytes, and a block's shared memory holds {most_bytes}")
+    if row % 16:
+        raise _refusal(f"a row of the box has {row} bytes, and TMA needs a multiple of 16")
+    if swizzle and row > swizzle:
+        raise _refusal(f"a row of the box has {row} bytes, and this swizzle allows {swizzle}")
+    if whole > most_bytes:
+        raise _refusal(f"the box has {whole} bytes, and a block's shared memory holds {most_bytes}")
     return box
+
+
+def _data_type(tensor: torch.Tensor, fill_nan: bool) -> int:
+    """One that TMA does not know is moved as unsigned integers."""
+    name, item = str(tensor.dtype).removeprefix("torch."), tensor.element_size()
+    if item > 8:
+        raise _refusal(f"an element has {item} bytes, and TMA takes 8 at most. Use torch.view_as_real")
+    dtype = name if name in _DTYPES else f"uint{8 * item}"
+    if fill_nan and "float" not in dtype:
+        raise _refusal(f"fill_nan needs a float of 16 bits or more, and the tensor has {name}")
+    return _DTYPES.index(dtype)
 
 
 def tensor_map(
@@ -71,19 +84,16 @@ def tensor_map(
 
     >>> kernels.copy(op_builder.tensor_map(x, (64, 32), swizzle=128), out, grid=1, block=128)
     """
-    _require(isinstance(tensor, torch.Tensor), f"it takes a tensor, and was given {tensor!r:.60}")
-    _require(
-        tensor.device.type in backend("cuda").device_types, f"the tensor is on {tensor.device}. Move it to the GPU"
-    )
+    if not isinstance(tensor, torch.Tensor):
+        raise _refusal(f"it takes a tensor, and was given {tensor!r:.60}")
+    if tensor.device.type not in backend("cuda").device_types:
+        raise _refusal(f"the tensor is on {tensor.device}. Move it to the GPU")
     device, item = driver.device(tensor.get_device()), tensor.element_size()
-    major = device.limits[DeviceAttribute.MAJOR]
-    _require(major >= 9, f"TMA needs a GPU of 9.0 or newer, and this one is {device.target}")
-    _require(swizzle in _SWIZZLES, f"swizzle is {swizzle!r}; expected 0, 32, 64 or 128")
-    _require(item <= 8, f"an element has {item} bytes, and TMA takes 8 at most. Use torch.view_as_real")
-    name = str(tensor.dtype).removeprefix("torch.")
-    dtype = name if name in _DTYPES else f"uint{8 * item}"
-    _require(not fill_nan or "float" in dtype, f"fill_nan needs a float of 16 bits or more, and the tensor has {name}")
-    strides, rank = _strides(tensor), tensor.dim()
+    if (major := device.limits[DeviceAttribute.MAJOR]) < 9:
+        raise _refusal(f"TMA needs a GPU of 9.0 or newer, and this one is {device.target}")
+    if swizzle not in _SWIZZLES:
+        raise _refusal(f"swizzle is {swizzle!r}; expected 0, 32, 64 or 128")
+    data_type, strides, rank = _data_type(tensor, fill_nan), _strides(tensor), tensor.dim()
     sizes = _box(box, tensor, swizzle, device.limits[DeviceAttribute.MOST_SHARED])
 
     room = ctypes.create_string_buffer(_SIZE + _ALIGNMENT)
@@ -93,12 +103,12 @@ def tensor_map(
         with device.current():
             driver.call(
                 "cuTensorMapEncodeTiled",
-                *(words, _DTYPES.index(dtype), rank, driver.Handle(tensor.data_ptr())),
+                *(words, data_type, rank, driver.Handle(tensor.data_ptr())),
                 *(wide(*tensor.shape[::-1]), wide(*strides[::-1]), narrow(*sizes[::-1]), narrow(*[1] * rank)),
                 *(0, _SWIZZLES.index(swizzle), _LINES_OF_128_BYTES, int(bool(fill_nan))),
             )
     except driver.DriverError as error:
-        raise RuntimeError(f"tensor_map: the driver refused it: {error}.") from None
+        raise _refusal(f"the driver refused it: {error}") from None
     # Drivers up to CUDA 13.1 may set bit 85 for a tensor under 128 KB, and Blackwell then reads past its end.
     extent = item + sum((size - 1) * step for size, step in zip(tensor.shape, (*strides, item), strict=True))
     if major >= 10 and extent < 2**17 and driver.version() <= (13, 1):
