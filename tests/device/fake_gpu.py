@@ -113,7 +113,7 @@ class FakeGpu:
             self._recipes[code.cubin] = self._recipes[code.ptx] = text, flags, Path(made.log).parent
 
     def _variable(self, module, symbol):
-        function = self._built[self.images[module - 1]][f"address_{symbol.decode()}"]
+        function = self._built[module][f"address_{symbol.decode()}"]
         function.restype = ctypes.c_void_p
         return function()
 
@@ -131,11 +131,11 @@ class FakeGpu:
             ends = number(32, 40) + number(54, 56) * number(56, 58), number(40, 48) + number(58, 60) * number(60, 62)
             image = ctypes.string_at(address, max(ends))
         self.images.append(image)
-        if self.is_running and image not in self._built:
+        if self.is_running:
             (text, flags, notes), path = self._recipes[image], self.folder / f"host{len(self._built)}.so"
             command = ["c++", "-std=c++17", "-shared", "-fPIC", "-nostdlib", "-xc++", "-", *flags, "-o", path]
             subprocess.run(command, input=text, text=True, cwd=notes, check=True)
-            self._built[image] = ctypes.CDLL(str(path))
+            self._built[len(self.images)] = ctypes.CDLL(str(path))
         return len(self.images)
 
     def _run(self, module, symbol, shape, stream, parameters):
@@ -145,4 +145,4 @@ class FakeGpu:
         )
         self.on_launch(parameters)
         if self.is_running:
-            self._built[self.images[module - 1]][f"run_{name}"](shape, parameters)
+            self._built[module][f"run_{name}"](shape, parameters)

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from tests.device.support import code_of, device_op, kernels_of
+from tests.support import unique_name
 
 SOURCE = """
 struct Pair { char first; double second; };
@@ -54,6 +55,15 @@ def test_each_kind_of_value_arrives(device):
         kernels.set("table", [8])
         kernels.set("table", [])
         assert read(kernels, device)[:3] == [8, 2, 5]
+
+
+def test_ops_and_sets_of_macros_with_the_same_code_have_their_own(device):
+    anywhere, name = torch.ones(1, device=device), unique_name()
+    owners = [{"name": name}, {}, {"name": name, "defines": {"UNUSED": 1}}]
+    loaded = [kernels_of(SOURCE, ["read"], anywhere, **each) for each in owners]
+    for number, kernels in enumerate(loaded):
+        kernels.set("count", number)
+    assert [read(kernels, device)[3] for kernels in loaded] == [0, 1, 2]
 
 
 def test_what_does_not_fit_is_refused_with_the_reason(device):

@@ -45,6 +45,12 @@ def test_values_that_python_takes_for_equal_are_different_sets():
     assert [repr(ops.get(v)) for v in (1, 1.0, 1, 0.0, -0.0)] == ["0.0", "0.5", "0.0", "0.0", "-0.0"]
 
 
+def test_sets_that_compile_to_the_same_bytes_have_their_own_statics():
+    source = "int64_t count(int64_t) { static int64_t calls; return ++calls; }"
+    ops = kernel_op(source, "count(int which) -> int", specialize=lambda self, op, which: {"UNUSED": which}).load()
+    assert [ops.count(which) for which in (0, 0, 1, 0, 1)] == [1, 2, 1, 3, 2]
+
+
 def test_listed_sets_are_what_is_built_shipped_and_explained():
     builder = total(specializations=[{"T": torch.float32, "N": n} for n in (2, 3, 2)])
     assert builder.build().exists() and builder.explain().count("comes from cache") == 2

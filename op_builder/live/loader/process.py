@@ -9,7 +9,7 @@ import itertools
 import os
 import sys
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from contextlib import suppress
 from types import ModuleType
 from typing import Any
@@ -46,8 +46,8 @@ class NotOpened(Exception):
         return ""
 
 
-# By digest, and then by the libraries that it is bound to.
-_by_digest: dict[str, dict[tuple[str, ...], Library]] = {}
+# By digest, and then by its owner and the libraries that it is bound to.
+_by_digest: dict[str, dict[Hashable, Library]] = {}
 _by_name: dict[str, dict[str, tuple[Entry, bool]]] = {}
 # For what a later library cannot simply take over, the digest of the one that has it now.
 _holders: dict[tuple[str, ...], str] = {}
@@ -227,6 +227,12 @@ def _open(entry: Entry, plan: Plan, dependencies: Sequence[str]) -> Library:
     return Library(entry, handle, _import(entry, plan, path) if entry.manifest.module else None, (*dependencies, path))
 
 
+def _owner(entry: Entry, plan: Plan) -> Hashable:
+    """Two ops, or two sets of macros, may compile to the same bytes. Each has its own variables all the same."""
+    can_open_twice = plan.traits.has_schemas and not any(entry.manifest.registers.values())
+    return (plan.module, *sorted(plan.defines)) if can_open_twice else None
+
+
 def open_library(
     entry: Entry, plan: Plan, is_shipped: bool, shares_symbols: bool, depends: Sequence[Library] = ()
 ) -> Library:
@@ -243,14 +249,14 @@ def open_library(
         _check_linked(entry, plan, linked)
         copies = _by_digest.setdefault(digest, {})
         dependencies = tuple(dict.fromkeys(path for each in depends for path in each.scope))
-        if dependencies not in copies:
-            copies[dependencies] = _open(entry, plan, dependencies)
+        if (key := (_owner(entry, plan), dependencies)) not in copies:
+            copies[key] = _open(entry, plan, dependencies)
         elif any(_holders.get(claim) != digest for claim in claims):
             raise _restart(plan, "it was loaded before, and a later version has replaced its kernels since")
         _holders.update(dict.fromkeys(claims, digest))
         _linked.update({path: (each, entry.library) for path, each in linked.items()})
         _by_name.setdefault(plan.name, {})[entry.folder] = entry, is_shipped
-        library = copies[dependencies]
+        library = copies[key]
         if shares_symbols and library.scope:
             _holders[shared] = digest
         return library._replace(entry=entry)  # other sources may have given the same bytes

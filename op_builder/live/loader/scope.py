@@ -61,7 +61,7 @@ def _in_memory(content: bytes) -> tuple[int, str]:
 def open_after(dependencies: Sequence[str], path: str, as_copy: bool) -> str:
     """Load a library beside others that are loaded, and return the path that `dlopen` now knows it by.
 
-    It must be loaded `as_copy` if the same file is already bound to other dependencies.
+    It must be loaded `as_copy` if the same bytes are open already, for another op or with other dependencies.
     """
     descriptors = []
     try:
