@@ -65,7 +65,9 @@ def test_a_right_kernel_passes(ops):
 )
 def test_a_planted_fault_is_caught_and_the_gpu_serves_on(ops, name, rows, pattern):
     failures = failures_of(getattr(ops, name), data(4, 64, device="cuda"), reference=twice)
-    assert {row.check for row in failures} == set(rows.split())
+    # Work on another stream races with every check, so others may see it too.
+    seen, wanted = {row.check for row in failures}, set(rows.split())
+    assert seen >= wanted if "unjoined" in name else seen == wanted
     assert any(re.search(pattern, row.text, re.DOTALL) for row in failures)
     # After a broken capture, torch's generator and allocator would refuse these.
     x = torch.randn(100, device="cuda")
