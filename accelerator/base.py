@@ -185,6 +185,10 @@ class Accelerator:
         """Those that ATen ops link beyond the CPU's. None if only `torch_extension` can tell, which takes seconds."""
         return None
 
+    def edits_of_torchs_flags(self, own: Sequence[str]) -> list[str]:
+        """Device flags that do what this process has done to the list in torch's `cpp_extension`. `own` follow them."""
+        return []
+
     def named_host_compiler(self, flags: Sequence[str], variables: Mapping[str, Sequence[str]]) -> Located | None:
         """The one that the device compiler's flags and `flag_variables` choose, in place of `CXX`."""
         return None

@@ -34,6 +34,7 @@ _FAMILIES = {
 }
 # torch turns these operators off for its own kernels. Undefining them again needs no change to torch.
 _HALF_MACROS = ("HALF_OPERATORS", "HALF_CONVERSIONS", "HALF2_OPERATORS", "BFLOAT16_CONVERSIONS")
+_TORCHS_FLAGS = (*(f"-D__CUDA_NO_{name}__" for name in _HALF_MACROS), "--expt-relaxed-constexpr")
 # Jetson's GPUs share no machine code with the others of their major version. CUDA 13 renamed 10.1 to 11.0.
 _JETSON = {(5, 3), (6, 2), (7, 2), (8, 7), (10, 1)}
 _OLDEST_GPU = {12: (5, 0), 13: (7, 5)}
@@ -217,6 +218,11 @@ class CUDA(Accelerator):
     def aten_libraries(self) -> tuple[str, ...] | None:
         has_cudnn = os.environ.get("CUDNN_HOME") or os.environ.get("CUDNN_PATH")
         return None if has_cudnn else ("cudart", "c10_cuda", "torch_cuda")
+
+    def edits_of_torchs_flags(self, own: Sequence[str]) -> list[str]:
+        listed = getattr(sys.modules.get("torch.utils.cpp_extension"), "COMMON_NVCC_FLAGS", _TORCHS_FLAGS)
+        removed = [flag for flag in _TORCHS_FLAGS if flag.startswith("-D") and flag not in (*listed, *own)]
+        return [*(f"-U{flag[2:]}" for flag in removed), *(flag for flag in listed if flag not in _TORCHS_FLAGS)]
 
     def named_host_compiler(self, flags: Sequence[str], variables: Mapping[str, Sequence[str]]) -> Located | None:
         flags = [*variables.get("NVCC_PREPEND_FLAGS", ()), *flags, *variables.get("NVCC_APPEND_FLAGS", ())]

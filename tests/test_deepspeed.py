@@ -63,7 +63,11 @@ def test_its_fused_adam_matches_torchs():
 
 
 @pytest.mark.gpu
-def test_xgrammars_cuda_source_builds_through_load_inline():
+def test_xgrammars_cuda_source_builds_through_load_inline(monkeypatch):
+    from torch.utils import cpp_extension
+
+    # As xgrammar does before it loads.
+    monkeypatch.setattr(cpp_extension, "COMMON_NVCC_FLAGS", ["--expt-relaxed-constexpr"])
     source = (installed("xgrammar") / "kernels" / "apply_token_bitmask_inplace_cuda.cu").read_text()
     flags = ["-O3", "-std=c++17", "--threads", "4", "-use_fast_math"]
     op_builder.load_inline(

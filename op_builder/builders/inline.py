@@ -93,7 +93,8 @@ class _Call(OpBuilder):
     def _device_flags(self) -> Iterable[str]:
         own = planning.texts(self, "device flags", getattr(self, backend(self._BACKEND).flags_hook, list)())
         shared = self.cflags if self._accelerator().gets_host_flags else None
-        return [*planning.texts(self, "extra_cflags", shared), *own]
+        edits = self._accelerator().edits_of_torchs_flags(own) if self._stands_in_for_torch() else []
+        return [*planning.texts(self, "extra_cflags", shared), *edits, *own]
 
     def nvcc_args(self) -> Iterable[str]:
         return self.cuda_cflags or []

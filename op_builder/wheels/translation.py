@@ -154,7 +154,8 @@ def _compile_flags(extension: Any, name: str, macros: list[str], pythons: Words)
     if name == "xpu":  # torch has icpx hand the host's flags to the host's compiler, which here is icpx too
         hosts = [flag for flag in own("cxx") if flag.startswith(("-D", "-U", "-I")) and len(flag) > 2]
         return [*macros, *own("cxx")], [*pythons, *macros, *hosts, *own("sycl")]
-    return [*macros, *own("cxx")], [*macros, *module.COMMON_NVCC_FLAGS, *own("nvcc")] if name == "cuda" else []
+    edits = backend(name).edits_of_torchs_flags([*macros, *own("nvcc")])
+    return [*macros, *own("cxx")], [*macros, *edits, *own("nvcc")] if name == "cuda" else []
 
 
 def _torchs_libraries(extension: Any, name: str) -> set[str]:

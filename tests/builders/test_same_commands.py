@@ -4,6 +4,8 @@ import os
 import re
 import shlex
 import subprocess
+from functools import partial
+from unittest import mock
 
 import pytest
 from torch.utils import cpp_extension
@@ -76,3 +78,17 @@ def test_each_difference_from_torchs_command_has_its_reason(suffix, light, tmp_p
     assert {"-fPIC", "-DHOST" if suffix == "cpp" else "-DDEVICE"} <= ours & torchs
     assert unexplained(ours - torchs, ONLY_OURS) == [] == unexplained(torchs - ours, ONLY_TORCHS)
     assert light or not any("torch/include" in flag for flag in torchs - ours)
+
+
+def test_edits_of_torchs_list_of_nvcc_flags_count_until_they_are_undone(monkeypatch):
+    require_cuda_torch()
+    monkeypatch.setenv("TORCH_CUDA_ARCH_LIST", "9.0")
+    source = """#if defined(__CUDA_NO_HALF_OPERATORS__) || !defined(__CUDA_NO_HALF2_OPERATORS__) || ADDED != 3
+    #error these are torch's usual flags
+    #endif"""
+    build = partial(op_builder.load_inline, unique_name(), [], source, no_implicit_headers=True, build_only=True)
+    edited = [flag for flag in cpp_extension.COMMON_NVCC_FLAGS if flag != "-D__CUDA_NO_HALF_OPERATORS__"]
+    with mock.patch.object(cpp_extension, "COMMON_NVCC_FLAGS", [*edited, "-DADDED=3"]):
+        build()
+    with pytest.raises(op_builder.CompileError, match="usual flags"):
+        build()

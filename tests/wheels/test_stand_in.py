@@ -215,8 +215,8 @@ def test_an_editable_install_and_a_second_after_an_edit(tmp_path):
 
 
 CUDA = """#include <cuda_fp16.h>
-#ifndef __CUDA_NO_HALF_OPERATORS__
-#error torch defines this
+#if !defined(__CUDA_NO_HALF_OPERATORS__) || defined(__CUDA_NO_HALF2_OPERATORS__) == defined(EDITED)
+#error torch defines these, unless its list is edited
 #endif
 __device__ int other();
 __global__ void kernel(int* out) { *out = other() + ONLY_NVCC; }
@@ -235,6 +235,8 @@ def test_cuda_sources_get_their_own_flags_the_stated_targets_and_a_device_link(t
     require_cuda_torch()
     # torch adds -dlto, which needs a library that not every toolkit has.
     head = f"op = {WITH_DLINK}\nop.extra_compile_args['nvcc_dlink'].remove('-dlto')"
+    head += "\nfrom torch.utils.cpp_extension import COMMON_NVCC_FLAGS as flags"
+    head += "\nflags.remove('-D__CUDA_NO_HALF2_OPERATORS__')\nflags.append('-DEDITED')"
     Package(tmp_path, "op", CUDA_FILES, head=head).in_place(TORCH_CUDA_ARCH_LIST="8.0;9.0+PTX")
     library = next(tmp_path.glob("pkg/op*.so")).read_bytes()
     assert [code for code in (75, 80, 86, 90) if f"-arch sm_{code}".encode() in library] == [80, 90]
