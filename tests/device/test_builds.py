@@ -4,6 +4,7 @@ import gc
 import json
 import os
 import random
+import re
 import signal
 import threading
 import zipfile
@@ -147,7 +148,8 @@ __global__ void k(int* x) {
 @pytest.mark.parametrize(
     ("source", "kernels", "message"),
     [
-        ("void host() { k<<<1, 1>>>(); }", {}, "device code only. Put `#ifndef __CUDACC_RTC__` round"),
+        ("__global__ void outer() { k<<<1, 1>>>(); }", {}, "device code only. Put `#ifndef __CUDACC_RTC__` round"),
+        ("__global__ void waits() { cudaDeviceSynchronize(); }", {}, "device code only"),
         ("void host(void** at) { cudaMalloc(at, 4); }", {}, "device code only"),
         ("inline void host() { throw 1; }", {}, "device code only"),
         ("#include <curand_kernel.h>", {}, "return 'nvidia-curand'"),
@@ -176,7 +178,7 @@ __global__ void k(int* x) {
 def test_an_error_names_the_cause_and_the_fix(source, kernels, message):
     with pytest.raises(op_builder.CompileError, match=f"(?s){message}") as caught:
         device_op(f"__global__ void k() {{}}\n{source}\n", {"k": "k", **kernels}, defines={"WIDTH": 4}).build()
-    assert "error" in Path(str(caught.value).rpartition("The full log is ")[2]).read_text()
+    assert re.search("error|fatal", Path(str(caught.value).rpartition("The full log is ")[2]).read_text())
 
 
 def test_a_byte_order_mark(tmp_path):

@@ -147,6 +147,18 @@ __global__ void k(int* x) { *x = square(*x); }"""
     assert x.item() == 9
 
 
+@pytest.mark.parametrize("header", ["cuda_runtime.h", "cuda_device_runtime_api.h"])
+def test_a_function_that_launches_the_kernel_changes_nothing(header):
+    kernel = f"#include <{header}>\ntemplate <class E> __global__ void fill(E* x) {{ *x = 1; }}\n"
+    launcher = """extern "C" void run(float* x, cudaStream_t stream) {
+  fill<<<1, dim3(2, 2), 0, stream>>>(x);
+  if (cudaError_t error = cudaGetLastError(); error != cudaSuccess) printf("%s", cudaGetErrorString(error));
+  cudaDeviceSynchronize();
+}"""
+    alone, beside = (machine_code(device_op(text, {"fill": "fill<float>"})) for text in (kernel, kernel + launcher))
+    assert alone and alone == beside
+
+
 def test_cub_sorts_our_16_bit_types_as_it_does_the_vendors():
     """T and BLOCK_THREADS are also names within CUB."""
     require_cccl()

@@ -18,10 +18,10 @@ _PACKAGES = {
     "runtime": r"(cuda\w*|mma|cooperative_groups|vector_types|math_constants)\.h|cooperative_groups/.*",
 }
 _HOST_HEADERS = r"(torch|ATen|c10|pybind11)/.*|(Python|time|unistd|sys/\w+)\.h|[a-z_]+"
-# A launch, a call of CUDA's runtime, a function that has no body here, or an exception.
+# A launch, a call of CUDA's runtime, a function that has no body here, an exception, or cuBLAS.
 _HOST_CODE = (
     r'is host code|<<<|"(cuda[A-Z]\w+|exit|fprintf|stderr)" is undefined|Unresolved extern function|of "main"'
-    r"|exception handling"
+    r"|exception handling|cublas_api\.h\(\d+\): error"
 )
 _NO_HOST_CODE = (
     "A device op's sources hold device code only. Put `#ifndef __CUDACC_RTC__` round what needs the host, and do its "

@@ -5,6 +5,7 @@
 #include <op_builder/detail/standard.h>
 // These need the types above.
 #include <op_builder/detail/intrinsics.h>
+#include <op_builder/detail/launchers.h>
 #include <op_builder/dtype.h>
 
 #pragma nv_diag_error 940  // a function that forgets to return
