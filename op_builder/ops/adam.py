@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 from itertools import groupby
-from operator import attrgetter, itemgetter
+from operator import attrgetter, is_, itemgetter
 from types import NoneType
 from typing import TYPE_CHECKING, Any
 
@@ -101,16 +101,29 @@ def _run_torch(group: Group, lists: Lists) -> None:
         param.sub_(lr / (1 - beta1**count) * mean / ((square / (1 - beta2**count)).sqrt() + group["eps"]))
 
 
-def _usual_lists(group: Group, params: list[Any], grads: list[Any], states: list[State]) -> Lists | None:
-    """None unless each state is complete, and has its step in the right place."""
+def _is_in_place(group: Group, lists: Lists) -> bool:
+    """Whether the parameters share a device, and each step is a tensor where the kernel wants it."""
+    params, _, steps, *_ = lists
+    wanted = params[0].device if group["capturable"] else torch.device("cpu")
+    return all(each.device == params[0].device for each in params) and all(
+        torch.is_tensor(each) and each.device == wanted for each in steps
+    )
+
+
+def _run_usual(group: Group, params: list[Any], grads: list[Any], states: list[State]) -> bool:
+    """False, with nothing changed, unless each state is complete and the kernel takes it as it is."""
     try:
         found = [list(map(itemgetter(name), states)) for name in ("step", *adam_state.moments_of(group))]
-        step_devices = set(map(torch.Tensor.get_device, found[0]))
-    except (KeyError, TypeError):  # there is no state yet, or a step is a plain number
-        return None
-    if step_devices != {params[0].get_device() if group["capturable"] else -1}:
-        return None
-    return [params, grads, *found] if group["amsgrad"] else [params, grads, *found, []]
+    except KeyError:
+        return False
+    lists = [params, grads, *found] if group["amsgrad"] else [params, grads, *found, []]
+    try:
+        return _run_kernel(group, lists)
+    except RuntimeError:
+        # The op checks devices before it runs, and far sooner than a pass over the lists here would.
+        if _is_in_place(group, lists):
+            raise
+        return False
 
 
 def _run_in_order(group: Group, lists: Lists) -> None:
@@ -249,23 +262,31 @@ class FusedAdam(torch.optim.Optimizer):
                 check_storage("FusedAdam: lr or a beta", rate)
             if is_capturing and (not group["capturable"] or any(param.is_cpu for param in group["params"])):
                 raise RuntimeError("to capture FusedAdam in a graph, pass capturable=True and keep it on the GPU.")
+        # A tensor's hash is slow, and the states usually lie in the order of the parameters.
+        owners, held, done = list(self.state), list(self.state.values()), 0
         for group in self.param_groups:
             for first in range(0, len(group["params"]), _BATCH):
-                self._update(group, group["params"][first : first + _BATCH])
+                params = group["params"][first : first + _BATCH]
+                span, done = slice(done, done + len(params)), done + len(params)
+                is_in_order = done <= len(owners) and all(map(is_, params, owners[span]))
+                self._update(group, params, held[span] if is_in_order else None)
 
-    def _update(self, group: Group, params: list[torch.Tensor]) -> None:
+    def _update(self, group: Group, params: list[torch.Tensor], states: list[State] | None) -> None:
         """With thousands of small tensors, each pass over them here is a good part of a step."""
         grads = list(map(attrgetter("grad"), params))
         kinds = set(map(type, grads))
         if NoneType in kinds:
-            params = [param for param, grad in zip(params, grads, strict=True) if grad is not None]
+            params, states = [param for param, grad in zip(params, grads, strict=True) if grad is not None], None
             grads = [grad for grad in grads if grad is not None]
-        devices = set(map(torch.Tensor.get_device, params))
-        if len(devices) != 1:
-            for device in devices:
-                self._update(group, [param for param in params if param.get_device() == device])
+        if not params:
             return
-        states = list(map(self.state.__getitem__, params))
-        lists = _usual_lists(group, params, grads, states) if kinds <= {torch.Tensor, NoneType} else None
-        if not lists or not _run_kernel(group, lists):
+        states = states or list(map(self.state.__getitem__, params))
+        may_be_usual = kinds <= {torch.Tensor, NoneType} and params[0].device == params[-1].device
+        if may_be_usual and _run_usual(group, params, grads, states):
+            return
+        devices = {param.device for param in params}
+        if len(devices) == 1:
             _update_any(group, params, states)
+            return
+        for device in devices:
+            self._update(group, [param for param in params if param.device == device], None)

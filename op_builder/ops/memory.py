@@ -27,6 +27,7 @@ def check_storage(name: str, value: object) -> None:
 
 def contiguous(name: str, tensor: torch.Tensor) -> torch.Tensor:
     """Quicker than the copy that an op would make, and a backward can keep it."""
-    if not tensor.is_contiguous():
-        check_storage(name, tensor)
+    if tensor.is_contiguous():
+        return tensor
+    check_storage(name, tensor)
     return tensor.contiguous()

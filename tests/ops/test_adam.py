@@ -300,6 +300,20 @@ def test_steps_may_be_plain_numbers_or_moved_with_the_moments(device):
     torch.testing.assert_close(ours, twin.param_groups[0]["params"], rtol=0, atol=0)
 
 
+def test_a_group_may_span_devices_and_its_states_may_lie_in_any_order(device):
+    places = [device, "meta" if device == "cpu" else "cpu", device, device]
+    ours, theirs = ([torch.nn.Parameter(torch.ones(5, device=place)) for place in places] for _ in range(2))
+    optimizers = FusedAdam(ours, lr=0.1), torch.optim.AdamW([p for p in theirs if not p.is_meta], lr=0.1)
+    for step in range(4):
+        for params, optimizer in zip((ours, theirs), optimizers, strict=True):
+            for at, param in enumerate(params):
+                param.grad = torch.full_like(param, (at + 1) * (1 - step)) if step or at else None
+            optimizer.step()
+    for one, other in zip(ours, theirs, strict=True):
+        if not one.is_meta:
+            torch.testing.assert_close(one, other)
+
+
 @pytest.mark.parametrize("size", [1, 1000])
 def test_a_parameter_resized_without_its_moments_is_refused(device, size):
     optimizer = FusedAdam(ours := parameters(device, shapes=[(100,), (100,)]))
