@@ -66,7 +66,7 @@ def _layout() -> tuple[int, ...]:
     plainly = _C.DisableTorchFunction(), _C._DisableTorchDispatch(), _C._DisableFuncTorch()
     with plainly[0], plainly[1], plainly[2], torch.inference_mode(False), _memory() as read:
         sample: Any = torch.empty(1009, dtype=torch.float32, device="cpu").as_strided((7, 11), (11, 1), 131)
-        integers = sample.view(torch.int16)
+        integers = torch.empty(1, dtype=torch.int16, device="cpu")
         impl, keys, storage = sample._cdata, _C._dispatch_keys(sample).raw_repr(), sample.untyped_storage()._cdata
         impls = impl, integers._cdata, sample._base._cdata
         owners = internals.count_owners(sample), internals.count_owners(sample._base)
