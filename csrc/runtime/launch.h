@@ -45,13 +45,19 @@ struct Launching : Native {
   }
 };
 
-// As `Launcher` in op_builder/live/device/launch.py, for a launch with only `grid`, `block` and `shared`.
-// That one is also given a launch that the driver refuses, and says why.
+// As `Launcher` in op_builder/live/device/launch.py. That one is also given a launch that the driver refuses,
+// and says why.
 struct Launch : Native {
-  // CUlaunchConfig.
+  // CUlaunchAttribute and CUlaunchConfig.
+  enum Id : unsigned { kCooperative = 2, kCluster = 4, kDependent = 6 };
+  struct Attribute {
+    Id id;
+    alignas(8) unsigned value[16];
+  };
   struct Config {
     unsigned grid[3], block[3], shared;
-    void *stream, *attributes;
+    void* stream;
+    Attribute* attributes;
     unsigned attribute_count;
   };
   struct Parameter {
@@ -62,29 +68,34 @@ struct Launch : Native {
   static constexpr Py_ssize_t kMostBytes = 4096;
 
   int (*launch_kernel)(const Config*, void* function, void** parameters, void** extra);
+  int (*resident_blocks)(int* each, void* function, int threads, size_t shared);
   void* function;
+  int cooperating_processors, is_from_hopper;
   PyObject *index, *current_stream, *pack;
   std::vector<Parameter> parameters;
 
   bool read(PyObject* parts) {
-    unsigned long long launch_at, function_at;
+    unsigned long long launch_at, resident_at, function_at;
     PyObject* listed;
     const auto read_parameter = [&](PyObject* item) {
       Parameter& each = parameters.emplace_back();
       return PyArg_ParseTuple(item, "CnnOO", &each.letter, &each.size, &each.alignment, &each.dtype,
                               &each.described);
     };
-    if (!PyArg_ParseTuple(parts, "OKKOOOO", &plain, &launch_at, &function_at, &index, &current_stream, &pack,
+    if (!PyArg_ParseTuple(parts, "OKKKipOOOO", &plain, &launch_at, &resident_at, &function_at,
+                          &cooperating_processors, &is_from_hopper, &index, &current_stream, &pack,
                           &listed)) {
       return false;
     }
-    launch_kernel = pointer_from<decltype(launch_kernel)>(launch_at),
+    launch_kernel = pointer_from<decltype(launch_kernel)>(launch_at);
+    resident_blocks = pointer_from<decltype(resident_blocks)>(resident_at);
     function = pointer_from<void*>(function_at);
     return read_each(listed, read_parameter);
   }
 
   PyObject* run(Values values, PyObject* keywords) override {
-    Config config = {};
+    Attribute attributes[3];
+    Config config = {{}, {}, 0, nullptr, attributes, 0};
     alignas(8) char bytes[kMostBytes];
     void* addresses[kMostArguments];
     bool is_usual = keywords && static_cast<size_t>(values.count) == parameters.size() &&
@@ -125,19 +136,54 @@ struct Launch : Native {
     return is_read;
   }
 
+  bool add_shared(PyObject* given, Config& config) const {
+    static PyObject* const name = PyUnicode_InternFromString("shared_allowed");
+    const Ref allowed(PyObject_GetAttr(plain, name));
+    return allowed && read_size(given, 0, config.shared) && config.shared <= PyLong_AsLong(allowed);
+  }
+
+  bool add_cluster(PyObject* given, Config& config) const {
+    unsigned shape[3];
+    if (!is_from_hopper || !read_shape(given, shape)) return false;
+    config.attributes[config.attribute_count++] = {kCluster, {shape[0], shape[1], shape[2]}};
+    return !(config.grid[0] % shape[0] || config.grid[1] % shape[1] || config.grid[2] % shape[2]);
+  }
+
+  bool add_cooperative(PyObject* given, Config& config) const {
+    if (given != Py_True) return given == Py_False;
+    config.attributes[config.attribute_count++] = {kCooperative, {1}};
+    const auto count = [](const unsigned (&shape)[3]) { return double(shape[0]) * shape[1] * shape[2]; };
+    int each = 0;
+    return count(config.block) <= 1024 &&
+           !resident_blocks(&each, function, count(config.block), config.shared) &&
+           count(config.grid) <= each * cooperating_processors;
+  }
+
+  bool add_dependent(PyObject* given, Config& config) const {
+    if (given == Py_True && is_from_hopper) config.attributes[config.attribute_count++] = {kDependent, {1}};
+    return PyBool_Check(given);
+  }
+
   bool configure(PyObject* keywords, Config& config) const {
-    static PyObject* const names[] = {PyUnicode_InternFromString("grid"), PyUnicode_InternFromString("block"),
-                                      PyUnicode_InternFromString("shared"),
-                                      PyUnicode_InternFromString("shared_allowed")};
-    if (!read_shape(PyDict_GetItem(keywords, names[0]), config.grid) ||
-        !read_shape(PyDict_GetItem(keywords, names[1]), config.block)) {
+    static PyObject *const grid = PyUnicode_InternFromString("grid"), *const block =
+                                                                          PyUnicode_InternFromString("block");
+    static const std::pair<PyObject*, decltype(&Launch::add_shared)> options[] = {
+        {PyUnicode_InternFromString("shared"), &Launch::add_shared},
+        {PyUnicode_InternFromString("cluster"), &Launch::add_cluster},
+        {PyUnicode_InternFromString("cooperative"), &Launch::add_cooperative},
+        {PyUnicode_InternFromString("dependent"), &Launch::add_dependent}};
+    if (!read_shape(PyDict_GetItem(keywords, grid), config.grid) ||
+        !read_shape(PyDict_GetItem(keywords, block), config.block)) {
       return false;
     }
-    if (PyDict_Size(keywords) == 2) return true;
-    PyObject* const asked = PyDict_GetItem(keywords, names[2]);
-    if (PyDict_Size(keywords) > 3 || !asked || !read_size(asked, 0, config.shared)) return false;
-    const Ref allowed(PyObject_GetAttr(plain, names[3]));
-    return allowed && config.shared <= PyLong_AsLong(allowed);
+    Py_ssize_t unread = PyDict_Size(keywords) - 2;
+    for (const auto& [name, add] : options) {
+      PyObject* const given = unread ? PyDict_GetItem(keywords, name) : nullptr;
+      if (!given) continue;
+      if (!(this->*add)(given, config)) return false;
+      --unread;
+    }
+    return !unread;
   }
 
   bool put_pointer(const Parameter& parameter, PyObject* value, char* place) const {

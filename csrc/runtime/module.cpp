@@ -10,7 +10,7 @@ namespace op_builder::runtime {
 namespace {
 
 // Raise it here and in native.py when what they pass each other changes.
-constexpr long kInterface = 3;
+constexpr long kInterface = 4;
 
 PyObject* call_native(PyObject* self, PyObject* args, PyObject* keywords) {
   const Py_ssize_t count = PyTuple_Size(args);

@@ -28,7 +28,7 @@ from op_builder.structs import Struct
 Kernel = Callable[..., Any]
 
 _C: Any = torch._C
-_MODULE, _INTERFACE = "op_builder._runtime", 3
+_MODULE, _INTERFACE = "op_builder._runtime", 4
 # c10::impl::raw_local_dispatch_key_set: a thread's included and excluded keys, XORed with the defaults.
 _LOCAL_KEYS = "_ZN3c104impl26raw_local_dispatch_key_setE"
 _FUNCTIONS = (

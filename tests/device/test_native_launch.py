@@ -5,6 +5,7 @@ import gc
 import random
 
 import numpy
+import pytest
 import torch
 
 from op_builder.live.device.launch import Launcher
@@ -22,8 +23,18 @@ def test_a_usual_launch_runs_no_python_of_ours(device, runtime, monkeypatch):
     assert y.tolist() == [8, 8, 8]
 
 
-def test_the_native_launch_is_never_different_from_the_plain_one(fake, runtime):
+def test_nor_does_one_with_attributes(fake, runtime, monkeypatch):
     fake.is_running = False
+    kernels = kernels_of(KERNELS, ["bounded"], torch.ones(1))
+    monkeypatch.setattr(Launcher, "__call__", None)
+    kernels.bounded(grid=4, block=1, shared=8, cluster=2, cooperative=True, dependent=True)
+    assert fake.launches[0][3:] == (8, (2, 1, 1), 0, 1, 1)
+
+
+@pytest.mark.parametrize("major", [8, 9])
+def test_the_native_launch_is_never_different_from_the_plain_one(fake, runtime, major):
+    fake.is_running = False
+    fake.become(major)
     kernels, draw, x, seen = kernels_of(KERNELS, NAMES, torch.ones(1)), random.Random(0), torch.ones(8), []
     anything = [
         x,
@@ -65,13 +76,15 @@ def test_the_native_launch_is_never_different_from_the_plain_one(fake, runtime):
         fake.on_launch = lambda at, launcher=launcher: seen.extend(
             ctypes.string_at(at[i], p.size) for i, p in enumerate(launcher.parameters)
         )
-        given = [*usual[name], 2, 3, draw.choice([0, None]), None]
+        given = [*usual[name], draw.choice([2, 32, (132, 33)]), 3, draw.choice([0, None]), draw.choice([None, 2, 16])]
+        given += draw.choices([None, True, False], k=2)
         for _ in range(draw.randrange(3)):
             given[draw.randrange(len(given))] = draw.choice(anything)
-        *values, grid, block, shared, cluster = given
+        *values, grid, block, shared, cluster, cooperative, dependent = given
         values = draw.choice([values[:-1], [*values, 1], *[values] * 18])
         found = []
-        more = {key: value for key, value in (("shared", shared), ("cluster", cluster)) if value is not None}
+        more = {"shared": shared, "cluster": cluster, "cooperative": cooperative, "dependent": dependent}
+        more = {key: value for key, value in more.items() if value is not None}
         for launch in (getattr(kernels, name), launcher):
             seen.clear(), fake.launches.clear()
             try:

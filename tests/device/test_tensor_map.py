@@ -1,6 +1,7 @@
 """What reaches the driver for a tensor map, and what is refused before. The fake's map is the text of what it was told."""
 
 import ctypes
+import functools
 import gc
 import random
 import weakref
@@ -9,12 +10,14 @@ import pytest
 import torch
 
 from op_builder import tensor_map
+from op_builder.live.device import driver
 from tests.device.support import kernels_of
 
 
-def test_a_map_describes_the_tensors_own_elements(fake):
+def test_a_map_describes_the_tensors_own_elements(fake, monkeypatch):
     """The view that the driver is told of is built again, and compared. What is not refused here, it must accept."""
     draw, taken = random.Random(0), 0
+    monkeypatch.setattr(driver, "device", functools.cache(driver.Device))  # so that earlier maps are remembered
     kinds = {"u1": torch.float8_e4m3fn, "u2": torch.int16, "i4": torch.int32, "i8": torch.int64, "u8": torch.complex64}
     kinds |= {"f2": torch.float16, "b2": torch.bfloat16, "f4": torch.float32, "f8": torch.float64, "u4": torch.uint32}
     for _ in range(600):

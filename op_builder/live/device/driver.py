@@ -15,6 +15,7 @@ from typing import Any
 from op_builder.errors import Unavailable
 
 Handle = ctypes.c_void_p
+RESIDENT_BLOCKS = "cuOccupancyMaxActiveBlocksPerMultiprocessor"
 _RELAXED_CAPTURE, _FOR_ALL_CONTEXTS = 2, 1
 
 
@@ -127,8 +128,7 @@ def attribute(function: Handle, which: FunctionAttribute) -> int:
 
 def resident_blocks(function: Handle, threads: int, shared: int) -> int:
     """How many of a kernel's blocks one multiprocessor holds at once."""
-    name = "cuOccupancyMaxActiveBlocksPerMultiprocessor"
-    return int(_ask(ctypes.c_int, name, function, threads, ctypes.c_size_t(shared)).value)
+    return int(_ask(ctypes.c_int, RESIDENT_BLOCKS, function, threads, ctypes.c_size_t(shared)).value)
 
 
 @cache

@@ -14,6 +14,7 @@ from op_builder.accelerator import backend
 from op_builder.errors import Unavailable
 from op_builder.live import internals, native
 from op_builder.live.device import arguments, driver
+from op_builder.live.device.driver import DeviceAttribute
 from op_builder.live.device.launch import Launcher
 from op_builder.live.device.variables import Setter
 from op_builder.store.archive import Code
@@ -65,9 +66,13 @@ def _quickest(launcher: Launcher) -> Callable[..., None]:
         letter = "P" if each.is_pointer else arguments.LETTERS.get(each.dtype or "", "\0") if each.lanes == 1 else "\0"
         dtype = getattr(torch, each.dtype, False) if each.dtype else None
         parameters.append((letter, each.size, each.alignment, dtype, each))
-    addresses = internals.address_of(driver.library(), "cuLaunchKernelEx"), launcher.function.value
-    parts = launcher.device.index, launcher.stream, arguments.packed, tuple(parameters)
-    return native.quick("launch", launcher, *addresses, *parts)
+    addresses = [internals.address_of(driver.library(), name) for name in ("cuLaunchKernelEx", driver.RESIDENT_BLOCKS)]
+    limits = launcher.device.limits
+    cooperating = limits[DeviceAttribute.PROCESSORS] if limits[DeviceAttribute.COOPERATIVE] else 0
+    gpu = cooperating, limits[DeviceAttribute.MAJOR] >= 9, launcher.device.index, launcher.stream
+    return native.quick(
+        "launch", launcher, *addresses, launcher.function.value, *gpu, arguments.packed, tuple(parameters)
+    )
 
 
 def _load(name: str, by_target: Mapping[str, Code], index: int, stream: Callable[[int], int]) -> Launches:
