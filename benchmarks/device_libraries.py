@@ -92,26 +92,27 @@ def _builder(name: str, **hooks: Any) -> Any:
 
 
 def specializations() -> dict[str, float]:
-    def once(cpp: str, dtype: torch.dtype) -> float:
-        builder = _builder(
-            "total",
-            generated_sources={"total.cu": _CUB},
-            schemas=["total(Tensor x, Tensor(a!) out) -> ()"],
-            default_targets="9.0",
-            defines={"T": cpp},
-            device_kernels=["total"],
-            launch=lambda self, op, kernels, x, out: kernels.total(x, out, grid=1, block=128),
-        )()
+    total = partial(
+        _builder,
+        "total",
+        generated_sources={"total.cu": _CUB},
+        schemas=["total(Tensor x, Tensor(a!) out) -> ()"],
+        default_targets="9.0",
+        specialize=lambda self, op, x, out: {"T": x.dtype},
+        device_kernels=["total"],
+        launch=lambda self, op, kernels, x, out: kernels.total(x, out, grid=1, block=128),
+    )
+    ops = cache(lambda: total()().load())
+
+    def once(dtype: torch.dtype) -> float:
         if not _has_hopper():
-            return seconds(builder.build)
+            return seconds(total(specializations=[{"T": dtype}])().build)
         x, out = torch.ones(128, dtype=dtype, device="cuda"), torch.zeros(1, device="cuda")
-        took = seconds(lambda: (builder.load().total(x, out), torch.cuda.synchronize()))
+        took = seconds(lambda: (ops().total(x, out), torch.cuda.synchronize()))
         assert out.item() == 128
         return took
 
-    types = {"float": torch.float32, "double": torch.float64, "int": torch.int32, "short": torch.int16}
-    types |= {"op_builder::half": torch.float16, "op_builder::bfloat16": torch.bfloat16}
-    first, *further = itertools.starmap(once, types.items())
+    first, *further = map(once, (torch.float32, torch.float64, torch.int32, torch.int16, torch.float16, torch.bfloat16))
     return {"first": first, "further": median(further)}
 
 

@@ -109,7 +109,7 @@ def run(device: str, quick: bool) -> Iterator[Result]:
         took = in_new_process(tune_once, env=environment(top, OP_BUILDER_CACHE_DIR=str(top)))
         yield Result("tuning 16 variants from an empty cache", took, 15, "s", "the limit", 1)
         shutil.rmtree(top / files.ROOT_NAME / "tuning")  # or that winner would stand in for the heuristic
-        yield from _one_shape(16, 4096, device, torch.bfloat16, 1.1, 0.8)
+        yield from _one_shape(16, 4096, device, torch.bfloat16, 1.1, 1)
         yield from _one_shape(16384, 4096, device, torch.bfloat16, 1, 1.2)
         yield from _grid(quick)
         yield from _heuristic()

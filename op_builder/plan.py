@@ -99,6 +99,8 @@ class Plan(Struct):
     target_origin: Origin
     # Only how an ATen op is first tried, so it is no part of the recipe: a wheel serves with it and without.
     light_headers: bool = False
+    # It is one of an op's several binaries, so work that they can share is worth doing. No part of the recipe either.
+    has_siblings: bool = False
     # It stands in for a build by torch's own tools, so it gets none of our defaults that could change a result.
     as_torch: bool = False
     # By ref, for single sources: flags that follow the op's, and targets that replace the op's.

@@ -142,6 +142,7 @@ class Spec(Struct):
     def _chosen(self, plan: Plan) -> Plan:
         if not self.choice and not self.specialization:
             return plan
+        plan = plan._replace(has_siblings=True)
         # Shipped binaries are matched by their macros in order, so this order cannot change.
         defines = [each for each in plan.defines if each not in self.backend_macros]
         for name, value in self.choice.items():

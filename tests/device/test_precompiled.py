@@ -1,5 +1,6 @@
 """Precompiled headers change how long a compile takes, and nothing else."""
 
+import itertools
 import os
 import random
 
@@ -38,7 +39,7 @@ class Library:
     """A package of headers as pip installs it, and an op that uses it."""
 
     def __init__(self, root):
-        self.root, self.name = root, unique_name()
+        self.root, self.name, self.is_specialised = root, unique_name(), True
         self.write("site/lib-1.dist-info/RECORD", "lib/include/lib/main.h,,\n")
         self.write("site/lib/include/lib/main.h", MAIN)
         self.write("site/lib/include/lib/more.h", "constexpr int kMode = MODE;\n")
@@ -59,6 +60,8 @@ class Library:
 
     def builder(self, **defines):
         more = {"sources": ["op.cu"], "include_paths": ["own"], "pip_packages": ["lib"], "defines": {"N": 1, **defines}}
+        if self.is_specialised:
+            more |= {"specialize": lambda *_: {"SET": 1}, "specializations": [{"SET": 1}]}
         return device_op("", ["k"], name=self.name, root=self.root, **more)
 
 
@@ -99,6 +102,26 @@ def test_variants_ops_and_processes_share_them(library, steps):
     library.name = unique_name()
     found = machine_code(library.builder(N=2))
     assert steps() == ["used"] and found == expected(1, 0, 2)
+
+
+def test_an_op_with_one_binary_leaves_them_to_the_second_build(library, steps):
+    library.is_specialised = False
+    found = [machine_code(library.builder(N=n)) for n in (1, 2, 3)]
+    assert steps() == ["plain", "made", "used", "used"] and found == [expected(1, 0, n) for n in (1, 2, 3)]
+
+
+def test_a_first_build_without_them_never_means_another_program(library, tmp_path):
+    """The headers, or the author's own stand-in for one, may test a macro."""
+    library.is_specialised = False
+    library.write("site/lib/include/lib/main.h", MAIN.replace("int N", "int"))
+    hiding = "#pragma once\nnamespace lib { inline int value() {\n#if N > 1\nreturn 9;\n#endif\nreturn 8; } }\n"
+    for number, (mode, is_hidden, n) in enumerate(itertools.product((0, 3), (False, True), (1, 2))):
+        (library.root / "own/lib/value.h").unlink(missing_ok=True)
+        if is_hidden:
+            library.write("own/lib/value.h", hiding)
+        with options.override(cache_dir=tmp_path / str(number)):
+            found = machine_code(library.builder(N=n, **({"MODE": mode} if mode else {})))
+        assert found == expected(7 + n if is_hidden else 1, mode, n)
 
 
 def test_a_macro_that_the_headers_test_comes_before_them(library, steps):
@@ -218,7 +241,9 @@ def test_each_way_to_test_a_macro_is_seen(tmp_path):
         ("#if CHOICE > 0", {"CHOICE": "(OWN + 0)", "OWN": "LEVEL", "LEVEL": 1}),
     ],
 )
-def test_a_macro_that_a_condition_reaches_through_others_comes_first(library, condition, defines):
+@pytest.mark.parametrize("is_specialised", [False, True])
+def test_a_macro_that_a_condition_reaches_through_others_comes_first(library, condition, defines, is_specialised):
+    library.is_specialised = is_specialised
     choice = f"{condition}\n#define VALUE 7\n#else\n#define VALUE 0\n#endif\n"
     library.write(
         "site/lib/include/lib/value.h", f"{choice}namespace lib {{ inline int value() {{ return VALUE; }} }}\n"

@@ -119,7 +119,7 @@ class _Build(skeleton.Build):
             headers.prepare(worker.address, partial(self.run_job, worker))
             text = program.text(headers.head)
             self.say(f"nvrtc {' '.join([*program.flags(target), *headers.flags])} {FILE}, which is:\n{text}\n")
-            reply = self.run_job(worker, program.job(target, text, headers.flags, program.names()))
+            reply = headers.reply or self.run_job(worker, program.job(target, text, headers.flags, program.names()))
             found = self.variables(worker, target, headers, reply.ptx)
         self.seconds[f"NVRTC for {target}"] = time.monotonic() - started
         self.say(reply.log)

@@ -10,6 +10,8 @@ import os
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable
+from functools import partial
+from itertools import takewhile
 from typing import Any
 
 from op_builder import files, hashing, options
@@ -54,7 +56,10 @@ def _tested_in(paths: Iterable[str]) -> list[str]:
 
 
 class Precompiled:
-    """For one target. After `prepare`, compile with its `head` and `flags`, and count `listed` among what was read."""
+    """For one target. After `prepare`, compile with its `head` and `flags`, and count `listed` among what was read.
+
+    If it has a `reply`, that compile has been done.
+    """
 
     def __init__(self, program: Program, target: str, request: Request, tracker: CompileInputs) -> None:
         self._program, self._target, self._request, self._tracker = program, target, request, tracker
@@ -62,6 +67,7 @@ class Precompiled:
         self.head = Head()
         self.flags: list[str] = []
         self.listed: list[str] = []
+        self.reply: Reply | None = None
 
     def _hides(self, names: Iterable[str]) -> bool:
         """Whether the author has a file by one of these names, which would be taken in place of the library's."""
@@ -70,22 +76,40 @@ class Precompiled:
         likely = (name for name in names if name.partition("/")[0] in present)
         return any(os.path.isfile(f"{folder}/{name}") for name in likely for folder in folders)
 
+    def _facts(self, listed: list[str]) -> dict[str, Any] | None:
+        """Of the files that a head has read. None if the author has a hand in them."""
+        folders, tracker = self._program.library_folders, self._tracker
+        names = tracker.ownership.names(listed, folders) | tracker.probed_by_toolchain(listed)
+        libraries = tuple(f"{folder}/" for folder in folders)
+        if not listed or not all(each.startswith(libraries) for each in listed) or self._hides(names):
+            return None
+        return {"listed": listed, "names": sorted(names), "tested": _tested_in(listed)}
+
     def _make(self, head: Head, path: str, can_save: bool, compile: Callable[[Job], Reply]) -> dict[str, Any] | None:
         """Where NVRTC saves nothing the file is empty. The record still says which macros the headers test."""
-        program, tracker = self._program, self._tracker
         flags = [f"--create-pch={path}"] if can_save else []
-        reply = compile(program.job(self._target, head.text, flags))
-        names = tracker.ownership.names(reply.listed, program.library_folders)
-        names |= tracker.probed_by_toolchain(reply.listed)
-        libraries = tuple(f"{folder}/" for folder in program.library_folders)
-        is_theirs = reply.listed and all(each.startswith(libraries) for each in reply.listed)
-        if reply.has_failed or not is_theirs or self._hides(names):
+        reply = compile(self._program.job(self._target, head.text, flags))
+        if reply.has_failed or not (facts := self._facts(reply.listed)):
             return None
         if not reply.has_precompiled:
             files.write(path, b"")
-        facts = {"listed": reply.listed, "names": sorted(names), "tested": _tested_in(reply.listed)}
-        parts.keep(self._place, path, tracker.of_ours(reply.listed), **facts)
+        parts.keep(self._place, path, self._tracker.of_ours(reply.listed), **facts)
         return facts
+
+    def _is_first_to_ask(self, key: str) -> bool:
+        note = cache.path("probes", f"{key}.wanted")
+        is_first = not os.path.exists(note) and not os.path.isdir(cache.path("headers", "nvrtc", key))
+        files.write(note, b"")
+        return is_first
+
+    def _without(self, names: list[str], head: Head, compile: Callable[[Job], Reply]) -> Reply | None:
+        """The whole program at once, which takes half the time. None unless `head` turns out to be the right one."""
+        program = self._program
+        reply = compile(program.job(self._target, program.text(head), (), program.names()))
+        if reply.has_failed:
+            return None
+        facts = self._facts(list(takewhile(lambda path: not program.includes_after_head(path), reply.listed)))
+        return reply if facts and program.head(names, {*head.macros, *facts["tested"]}) == head else None
 
     def prepare(self, address: int | None, compile: Callable[[Job], Reply]) -> None:
         """`address` is the worker's. If anything is amiss, the sources are compiled as they are written."""
@@ -95,8 +119,14 @@ class Precompiled:
             return
         can_save = address is not None and not 0 < options.cache_limit < _SMALLEST_CACHE
         head = program.head(names, [name for name in program.macros if re.fullmatch(_SURELY_TESTED, name)])
+        key_of = partial(hashing.key_of, self._request.compilers, can_save and address, program.flags(self._target))
+        if not program.plan.has_siblings and self._is_first_to_ask(key_of(head.text)):
+            self.reply = self._without(names, head, compile)
+            if self.reply:
+                self.head = head
+                return
         while True:
-            key = hashing.key_of(self._request.compilers, can_save and address, program.flags(self._target), head.text)
+            key = key_of(head.text)
             self._place, path = ("headers", "nvrtc", key), os.path.join(program.workspace, f"{key}.pch")
             with locks.held(key, "precompiling headers", jobs.check_cancelled):
                 record = parts.fetch(self._place, self._request, path) or self._make(head, path, can_save, compile)

@@ -106,6 +106,10 @@ class Program:
     def users_folders(self) -> list[str]:
         return [os.path.join(self.workspace, folder) for folder in self._given if folder not in self.library_folders]
 
+    def includes_after_head(self, path: str) -> bool:
+        """Whether this file, as NVRTC lists it, is one that the program's own text names after its head."""
+        return os.path.normpath(os.path.join(self.workspace, path)) in map(os.path.normpath, self.paths)
+
     def head(self, headers: Sequence[str], tested: Collection[str]) -> Head:
         """These headers, after those of the op's macros that they test, and those that their values name."""
         needed = lexer.reached(tested, {name: lexer.IDENTIFIER.findall(line) for name, line in self.macros.items()})
